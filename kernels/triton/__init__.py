@@ -1,0 +1,1 @@
+"""Tiled Triton kernels."""

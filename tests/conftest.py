@@ -1,0 +1,69 @@
+import importlib.util
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from aebgpu.kernels.cuda import runtime
+from aebgpu.ops import backend
+from tests import hostcuda
+
+HAS_GPU = torch.cuda.is_available() and importlib.util.find_spec("cupy") is not None
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"
+
+settings.register_profile(
+    "quick",
+    max_examples=20,
+    deadline=None,
+    derandomize=True,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.load_profile("quick")
+torch.set_num_threads(1)  # the tests run side by side
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("needs a CUDA GPU and CuPy")
+
+
+@pytest.fixture
+def use_backend(monkeypatch):
+    """`use_backend("cuda", "triton")` makes operations run those kernels, and returns the device to put tensors on.
+
+    Without a GPU that is the CPU: CUDA source is built for the host and Triton is interpreted.
+    `use_backend("torch")` leaves only the definitions.
+    """
+
+    def use(*names):
+        on_gpu = HAS_GPU and bool({"cuda", "triton"} & set(names))
+        if "triton" in names:
+            pytest.importorskip("triton")
+        monkeypatch.setattr(backend, "serves", lambda name, _device: name in names)
+        if not HAS_GPU:
+            monkeypatch.setattr(backend, "missing_library", lambda _name: None)
+            monkeypatch.setattr(runtime, "launch", hostcuda.launch)
+            monkeypatch.setattr(runtime, "shared_memory_limit", lambda _device: hostcuda.SHARED_MEMORY_LIMIT)
+        return torch.device("cuda" if on_gpu else "cpu")
+
+    return use
+
+
+@pytest.fixture
+def poisoned_memory():
+    """Make `torch.empty` hand out NaN, so that an element that no kernel writes shows."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture
+def public_files():
+    """The folder of public data that some checks read: `data/` is a data set cache, and `files/` has raw tables."""
+    folder = Path(os.environ.get("AEBGPU_TEST_FILES", Path(__file__).parents[2] / "shared"))
+    if not (folder / "data").is_dir():
+        pytest.skip("needs public data sets: set AEBGPU_TEST_FILES")
+    return folder
