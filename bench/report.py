@@ -44,7 +44,8 @@ def machine(device: torch.device) -> str:
     """The hardware and the versions behind a result."""
     cpu_info = Path("/proc/cpuinfo")
     model = re.search(r"model name\s*: (.*)", cpu_info.read_text()) if cpu_info.exists() else None
-    cpu = f"{os.cpu_count()} cores of {model[1] if model else platform.machine()} ({torch.backends.cpu.get_cpu_capability()})"
+    vectors = torch.backends.cpu.get_cpu_capability()
+    cpu = f"{os.cpu_count()} cores of {model[1] if model else platform.machine()} ({vectors})"
     hardware = f"{torch.cuda.get_device_name(device)}, {cpu}" if device.type == "cuda" else cpu
     libraries = ["torch", "numba", *(["triton"] if device.type == "cuda" else [])]
     versions = ", ".join(f"{library} {metadata.version(library)}" for library in libraries)

@@ -20,9 +20,9 @@ __device__ __forceinline__ void wait_for_copies() {
 #endif
 }
 
-// A barrier for warps that reach it from different places in the code, which __syncthreads() does not allow.
-template <int THREADS>
+// A barrier, numbered 1 to 3, for some of the warps, or for warps that reach it from different places in the code.
+template <int BARRIER, int THREADS>
 __device__ __forceinline__ void meet() {
-    asm volatile("bar.sync 1, %0;" ::"n"(THREADS) : "memory");
+    asm volatile("bar.sync %0, %1;" ::"n"(BARRIER), "n"(THREADS) : "memory");
 }
 #endif

@@ -46,7 +46,7 @@ struct Fiber {
 };
 static std::vector<Fiber> fibers;
 static std::vector<Barrier> warp_barriers;
-static Barrier block_barrier, meeting;
+static Barrier block_barrier, meetings[4];
 static std::vector<float4> shared;
 static std::function<void()> body;
 static jmp_buf scheduler;
@@ -91,7 +91,7 @@ static bool run_block(char* stacks, size_t shared_bytes, bool backwards) {
     const unsigned threads = blockDim.x, warps = (threads + 31) / 32;
     fibers.assign(threads, {});
     warp_barriers.assign(warps * 32, {});
-    block_barrier = meeting = {};
+    block_barrier = meetings[1] = meetings[2] = meetings[3] = {};
     shared = std::vector<float4>((shared_bytes + 15) / 16, {NAN, NAN, NAN, NAN});
     for (unsigned t = 0; t < threads; t++) {
         getcontext(&fibers[t].start);
@@ -164,7 +164,7 @@ inline int __any_sync(unsigned mask, int vote) {
 
 // The host's versions of kernels/cuda/intrinsics.cuh. A copy lands as late as it may.
 inline char* dynamic_shared() { return (char*)host::shared.data(); }
-template <int THREADS> void meet() { host::wait(host::meeting, THREADS); }
+template <int BARRIER, int THREADS> void meet() { host::wait(host::meetings[BARRIER], THREADS); }
 
 inline void copy_async(float* shared, const float* global) {
     *shared = NAN;
