@@ -1,0 +1,119 @@
+"""The likelihoods, for one vector of rows.
+
+Each reads output k's moments at `mean + k * stride` and `var + k * stride`, and target k at `y + k * stride`.
+It writes the slope and curvature of log Z by each output's mean, laid out alike.
+"""
+
+from typing import Any
+
+from aebgpu.kernels.constants import LOG_NOISE_SPREAD, MAX_ERROR, MAX_LOG_NOISE, NODE_WEIGHTS, NODES
+from aebgpu.kernels.cpu.jit import device_function
+from aebgpu.kernels.cpu.moments import mills_ratio
+from aebgpu.kernels.cpu.simd import absolute, exp, load, maximum, minimum, splat, sqrt, store, where
+from aebgpu.kernels.stack import Likelihood
+
+GAUSSIAN, HETEROSCEDASTIC, PROBIT, SOFTMAX = map(int, Likelihood)
+
+
+@device_function
+def _clip(value: Any, limit: Any) -> Any:
+    return minimum(maximum(value, 0 - limit), limit)
+
+
+@device_function
+def _gaussian(error: Any, var: Any, noise: float) -> Any:
+    precision = 1 / (var + noise)
+    slope = _clip(error * precision, MAX_ERROR * sqrt(precision))
+    return slope, precision, 0.5 * noise * (slope * slope - precision)
+
+
+@device_function
+def _heteroscedastic(error: Any, var: Any, log_mean: Any, log_var: Any, noise: float) -> Any:
+    spread = sqrt(log_var + LOG_NOISE_SPREAD)
+    log_mean = _clip(log_mean, splat(MAX_LOG_NOISE))
+    widest = var + noise * exp(minimum(log_mean + spread * NODES[-1], MAX_LOG_NOISE))
+    error = _clip(error, MAX_ERROR * sqrt(widest))
+    half_square = 0.5 * error * error
+    least = half_square / widest
+    total = first = second = shift = square = splat(0)
+    for j in range(len(NODES)):
+        precision = 1 / (var + noise * exp(minimum(log_mean + spread * NODES[j], MAX_LOG_NOISE)))
+        share = NODE_WEIGHTS[j] * sqrt(precision) * exp(least - half_square * precision)
+        total += share
+        first += share * precision
+        second += share * precision * precision
+        shift += share * NODES[j]
+        square += share * NODES[j] ** 2
+    inverse = 1 / total
+    first, second, shift, square = first * inverse, second * inverse, shift * inverse, square * inverse
+    curvature = first - error * error * (second - first * first)
+    return error * first, curvature, shift / spread, (1 - square + shift * shift) / (spread * spread)
+
+
+@device_function
+def _probit(y: Any, mean: Any, var: Any) -> Any:
+    scale = (2 * y - 1) / sqrt(1 + var)
+    z = mean * scale
+    pdf, mills = 0.3989422804014327 * exp(-0.5 * z * z), mills_ratio(absolute(z))
+    hazard = where(z > 0, pdf / (1 - pdf * mills), 1 / mills)
+    return hazard * scale, _clip(hazard * (hazard + z), splat(1)) * scale * scale
+
+
+@device_function
+def _softmax(classes: int, stride: int, y: Any, mean: Any, var: Any, slope: Any, curvature: Any) -> None:
+    true_mean = true_var = top = total = first = second = splat(0)
+    for k in range(classes):
+        other = absolute(y - k) > 0.5
+        true_mean = where(other, true_mean, load(mean + k * stride))
+        true_var = where(other, true_var, load(var + k * stride))
+    for k in range(classes):  # `curvature` holds each margin's scale, and `slope` the margin and then its odds
+        scale = 1 / sqrt(1 + 0.39269908169872414 * (true_var + load(var + k * stride)))
+        margin = (load(mean + k * stride) - true_mean) * scale
+        top = maximum(top, margin)
+        store(slope + k * stride, margin)
+        store(curvature + k * stride, where(absolute(y - k) > 0.5, scale, 0))
+    for k in range(classes):
+        odds, scale = exp(load(slope + k * stride) - top), load(curvature + k * stride)
+        store(slope + k * stride, odds)
+        total += odds
+        first += odds * scale
+        second += odds * scale * scale
+    inverse = 1 / total
+    first, second = first * inverse, second * inverse
+    for k in range(classes):
+        other, p, scale = absolute(y - k) > 0.5, load(slope + k * stride) * inverse, load(curvature + k * stride)
+        store(slope + k * stride, where(other, 0 - p * scale, first))
+        store(curvature + k * stride, where(other, p * (1 - p) * scale * scale, second - first * first))
+
+
+@device_function
+def differentiate(
+    kind: int, outputs: int, stride: int, y: Any, noise: Any, mean: Any, var: Any, slope: Any, curvature: Any, d_noise: Any
+) -> None:
+    """`noise` is the network's Gamma posteriors; `d_noise` gets ∂log Z/∂log(noise variance) for each of them."""
+    for k in range(len(noise)):
+        at, base = k * stride, noise[k, 1] / (noise[k, 0] - 1)
+        error = load(y + at) - load(mean + at)
+        if kind == GAUSSIAN:
+            g, c, d_log = _gaussian(error, load(var + at), base)
+        else:
+            log_at = at + len(noise) * stride
+            g, c, d_log, c_log = _heteroscedastic(error, load(var + at), load(mean + log_at), load(var + log_at), base)
+            store(slope + log_at, d_log)
+            store(curvature + log_at, c_log)
+        store(slope + at, g)
+        store(curvature + at, c)
+        store(d_noise + at, d_log)
+    if kind == PROBIT:
+        g, c = _probit(load(y), load(mean), load(var))
+        store(slope, g)
+        store(curvature, c)
+    elif kind == SOFTMAX:
+        _softmax(outputs, stride, load(y), mean, var, slope, curvature)
+
+
+@device_function
+def weigh(weight: Any, var: Any, slope: Any, curvature: Any) -> Any:
+    """The slope and curvature of a row that counts `weight` times."""
+    share = weight / maximum(1 + (weight - 1) * maximum(curvature, 0) * var, 1e-6)
+    return share * slope, share * curvature

@@ -1,0 +1,225 @@
+"""A vector of float32 lanes and raw pointers for Numba, so that speed does not hang on the auto-vectoriser.
+
+Vectors take the arithmetic operators, and a number among the operands stands for itself in every lane.
+"""
+
+import operator
+import platform
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from llvmlite import binding, ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+from aebgpu.kernels.cpu.jit import device_function
+
+_FEATURES = binding.get_host_cpu_features()
+LANES = 16 if _FEATURES.get("avx512f") else 8
+_IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
+_FLOATS, _INTS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(ir.IntType(32), LANES)
+_FLAGS = ("contract", "nsz")
+
+
+class _Lanes(types.Type):
+    def __init__(self, name: str) -> None:
+        super().__init__(f"{name}x{LANES}")
+
+
+vector, mask, floats = _Lanes("float32"), _Lanes("bool"), types.CPointer(types.float32)
+
+
+@register_model(_Lanes)
+class _LanesModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: Any) -> None:
+        super().__init__(manager, kind, _FLOATS if kind == vector else ir.VectorType(ir.IntType(1), LANES))
+
+
+def _shuffle(builder: Any, a: Any, b: Any, lanes: list[int]) -> Any:
+    return builder.shuffle_vector(a, b, ir.Constant(_INTS, lanes))
+
+
+def _operands(context: Any, builder: Any, signature: Any, values: Any) -> list[Any]:
+    def widen(value: Any, kind: Any) -> Any:
+        if not isinstance(kind, types.Number):
+            return value
+        value = context.cast(builder, value, kind, types.float32)
+        lane = builder.insert_element(ir.Constant(_FLOATS, None), value, ir.IntType(32)(0))
+        return _shuffle(builder, lane, lane, [0] * LANES)
+
+    return [widen(value, kind) for value, kind in zip(values, signature.args, strict=True)]
+
+
+def _llvm(builder: Any, name: str, result: Any, *values: Any) -> Any:
+    kind = ir.FunctionType(result, [value.type for value in values])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}"), values)
+
+
+def _lanewise(result: Any, emit: Callable[..., Any], *kinds: Any) -> tuple[Any, Callable[..., Any]]:
+    return result(*kinds), lambda context, builder, *call: emit(builder, *_operands(context, builder, *call))
+
+
+def _operator(symbols: list[Any], result: Any, emit: Callable[..., Any]) -> None:
+    for symbol in symbols:
+        type_callable(symbol)(lambda _: lambda left, right: result if vector in (left, right) else None)
+        for kinds in ((_Lanes, _Lanes), (_Lanes, types.Number), (types.Number, _Lanes)):
+            lower_builtin(symbol, *kinds)(_lanewise(result, emit)[1])
+
+
+_operator([operator.add, operator.iadd], vector, lambda builder, a, b: builder.fadd(a, b, flags=_FLAGS))
+_operator([operator.sub, operator.isub], vector, lambda builder, a, b: builder.fsub(a, b, flags=_FLAGS))
+_operator([operator.mul, operator.imul], vector, lambda builder, a, b: builder.fmul(a, b, flags=_FLAGS))
+_operator([operator.truediv], vector, lambda builder, a, b: builder.fdiv(a, b, flags=_FLAGS))
+_operator([operator.gt], mask, lambda builder, a, b: builder.fcmp_ordered(">", a, b))
+
+type_callable(operator.add)(lambda _: lambda at, step: at if at == floats and step in types.integer_domain else None)
+lower_builtin(operator.add, types.CPointer, types.Integer)(lambda _c, builder, _s, at: builder.gep(at[0], [at[1]]))
+
+
+@intrinsic
+def splat(_: Any, number: Any) -> Any:
+    return _lanewise(vector, lambda _builder, lanes: lanes, number)
+
+
+@intrinsic
+def where(_: Any, condition: Any, yes: Any, no: Any) -> Any:
+    return _lanewise(vector, lambda builder, *lanes: builder.select(*lanes), condition, yes, no)
+
+
+@intrinsic
+def maximum(_: Any, a: Any, b: Any) -> Any:
+    return _lanewise(vector, lambda builder, a, b: builder.select(builder.fcmp_ordered("<", a, b), b, a), a, b)
+
+
+@intrinsic
+def minimum(_: Any, a: Any, b: Any) -> Any:
+    return _lanewise(vector, lambda builder, a, b: builder.select(builder.fcmp_ordered(">", a, b), b, a), a, b)
+
+
+@intrinsic
+def absolute(_: Any, a: Any) -> Any:
+    return _lanewise(vector, lambda builder, a: _llvm(builder, f"fabs.v{LANES}f32", _FLOATS, a), a)
+
+
+@intrinsic
+def sqrt(_: Any, a: Any) -> Any:
+    return _lanewise(vector, lambda builder, a: _llvm(builder, f"sqrt.v{LANES}f32", _FLOATS, a), a)
+
+
+@intrinsic
+def _power_of_two(_: Any, biased: Any) -> Any:
+    """2 to the integer that adding 1.5 × 2²³ + 127 has left in the low bits of `biased`."""
+
+    def emit(builder: Any, biased: Any) -> Any:
+        return builder.bitcast(builder.shl(builder.bitcast(biased, _INTS), ir.Constant(_INTS, [23] * LANES)), _FLOATS)
+
+    return _lanewise(vector, emit, biased)
+
+
+@device_function
+def exp(x: Any) -> Any:
+    """Relative error 3e-7; arguments are clipped to ±80."""
+    x = minimum(maximum(x, -80), 80)
+    biased = x * 1.4426950408889634 + 12583039.0
+    whole = biased - 12583039.0
+    r = x - whole * 0.693145751953125 - whole * 1.4286068e-6
+    square = r * r
+    high = (1 / 24 + r * (1 / 120)) + square * (1 / 720)
+    return ((1 + r) + square * ((0.5 + r * (1 / 6)) + square * high)) * _power_of_two(biased)
+
+
+@intrinsic
+def first(_: Any, a: Any) -> Any:
+    return _lanewise(types.float32, lambda builder, a: builder.extract_element(a, ir.IntType(32)(0)), a)
+
+
+@intrinsic
+def count(_: Any, condition: Any) -> Any:
+    """How many lanes are true."""
+
+    def emit(builder: Any, lanes: Any) -> Any:
+        return builder.zext(builder.ctpop(builder.bitcast(lanes, ir.IntType(LANES))), ir.IntType(64))
+
+    return _lanewise(types.int64, emit, condition)
+
+
+@intrinsic
+def totals(_: Any, a: Any, b: Any) -> Any:
+    """The sums of the lanes of two vectors, in one tree of additions."""
+    pair = types.UniTuple(types.float32, 2)
+
+    def generate(context: Any, builder: Any, _signature: Any, values: Any) -> Any:
+        half = LANES // 2
+        low = [*range(half), *range(LANES, LANES + half)]
+        sums = builder.fadd(_shuffle(builder, *values, low), _shuffle(builder, *values, [i + half for i in low]))
+        for step in (half >> shift for shift in range(1, half.bit_length())):
+            sums = builder.fadd(sums, _shuffle(builder, sums, sums, [i ^ step for i in range(LANES)]))
+        return context.make_tuple(builder, pair, [builder.extract_element(sums, ir.IntType(32)(i)) for i in (0, half)])
+
+    return pair(a, b), generate
+
+
+@intrinsic
+def load(_: Any, at: Any) -> Any:
+    def generate(_context: Any, builder: Any, _signature: Any, values: Any) -> Any:
+        return builder.load(builder.bitcast(values[0], _FLOATS.as_pointer()), align=4)
+
+    return vector(at), generate
+
+
+@intrinsic
+def store(_: Any, at: Any, value: Any) -> Any:
+    def emit(builder: Any, at: Any, lanes: Any) -> None:
+        builder.store(lanes, builder.bitcast(at, _FLOATS.as_pointer()), align=4)
+
+    return _lanewise(types.void, emit, at, value)
+
+
+@intrinsic
+def prefetch(_: Any, at: Any) -> Any:
+    def emit(builder: Any, at: Any) -> None:
+        read, keep, data = (ir.IntType(32)(flag) for flag in (0, 3, 1))
+        _llvm(builder, "prefetch.p0", ir.VoidType(), at, read, keep, data)
+
+    return _lanewise(types.void, emit, at)
+
+
+@intrinsic
+def pointer(_: Any, address: Any) -> Any:
+    """A pointer to float32 from an integer address."""
+    return floats(address), lambda _c, builder, _s, values: builder.inttoptr(values[0], ir.FloatType().as_pointer())
+
+
+@intrinsic
+def swap_float_mode(_: Any, mode: Any) -> Any:
+    """Set x86's floating-point control word, and return the one before. Other processors need none."""
+
+    def generate(_context: Any, builder: Any, _signature: Any, values: Any) -> Any:
+        if not _IS_X86:
+            return values[0]
+        slot = cgutils.alloca_once(builder, ir.IntType(32))
+        _llvm(builder, "x86.sse.stmxcsr", ir.VoidType(), slot)
+        before = builder.load(slot)
+        builder.store(values[0], slot)
+        _llvm(builder, "x86.sse.ldmxcsr", ir.VoidType(), slot)
+        return before
+
+    return types.int32(types.int32), generate
+
+
+FLUSH_SUBNORMALS = 0x9FC0  # units that have died would otherwise slow the late epochs
+
+
+@device_function
+def padded(size: int) -> int:
+    return (size + LANES - 1) // LANES * LANES
+
+
+@device_function
+def aligned(size: int) -> np.ndarray:
+    """Uninitialised float32 that start on a cache line. A pointer into them lasts only while the array is in use."""
+    memory = np.empty(size + 16, np.float32)
+    start = -np.int64(memory.ctypes.data) // 4 % 16
+    return memory[start : start + size]

@@ -1,0 +1,96 @@
+"""What every PBP kernel works on: a stack of networks of one shape, and the rows that each of them visits."""
+
+import enum
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Likelihood(enum.IntEnum):
+    GAUSSIAN = 0
+    """One output a target."""
+    HETEROSCEDASTIC = 1
+    """The targets' means, then the logarithms of their noise variances relative to the base noise."""
+    PROBIT = 2
+    """One output; the target is 0 or 1."""
+    SOFTMAX = 3
+    """One output a class; the target is the class's index."""
+
+
+class Shape(NamedTuple):
+    sizes: tuple[int, ...]
+    """Inputs, the units of each hidden layer, outputs."""
+    likelihood: Likelihood
+
+    @property
+    def layer_weights(self) -> list[int]:
+        return [(inputs + 1) * units for inputs, units in itertools.pairwise(self.sizes)]
+
+    @property
+    def weights(self) -> int:
+        return sum(self.layer_weights)
+
+    @property
+    def noises(self) -> int:
+        """How many noise posteriors a network has."""
+        outputs = self.sizes[-1]
+        return {Likelihood.GAUSSIAN: outputs, Likelihood.HETEROSCEDASTIC: outputs // 2}.get(self.likelihood, 0)
+
+    @property
+    def targets(self) -> int:
+        return max(self.noises, 1)
+
+    def layers(self, flat: Tensor) -> list[Tensor]:
+        """Views (..., units, inputs + 1), bias last, of flat weights (..., weights)."""
+        parts = flat.split(self.layer_weights, dim=-1)
+        return [part.unflatten(-1, (units, -1)) for part, units in zip(parts, self.sizes[1:], strict=True)]
+
+
+class Stack(NamedTuple):
+    """Posteriors of networks of one shape. Kernels update the tensors, which are contiguous, in place."""
+
+    shape: Shape
+    mean: Tensor
+    """(networks, weights)"""
+    var: Tensor
+    """(networks, weights)"""
+    noise: Tensor
+    """(networks, noises, 2) in float64: the Gamma posteriors (a, b) of the noise precisions."""
+
+
+class Rows(NamedTuple):
+    """One network's rows: `count` of them from `first` on, going round past the end of contiguous tensors."""
+
+    x: Tensor
+    y: Tensor
+    weight: Tensor | None
+    first: int
+    count: int  # type: ignore[assignment]
+    seed: int
+    """Keys the order of each turn through the rows. A negative seed leaves them in order."""
+
+
+class Visits:
+    """The rows of each network of a stack, and the same as a table of addresses that one launch can read."""
+
+    def __init__(self, rows: Sequence[Rows]) -> None:
+        self.rows = rows
+        self.counts = [each.count for each in rows]
+
+    @functools.cached_property
+    def table(self) -> Tensor:
+        """int64 (networks, 7): the addresses of x, y and weight (or 0); len(x), first, count and seed."""
+        table = [
+            [x.data_ptr(), y.data_ptr(), 0 if weight is None else weight.data_ptr(), len(x), *rest]
+            for x, y, weight, *rest in self.rows
+        ]
+        return upload(torch.tensor(table), self.rows[0].x.device)
+
+
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copy a small CPU tensor to `device` without waiting for the work that is queued there."""
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
