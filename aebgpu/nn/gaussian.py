@@ -1,0 +1,92 @@
+"""What flows between moment layers."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+Constant = Tensor | float
+
+
+@dataclass(frozen=True, eq=False)
+class Gaussian:
+    """Independent Gaussians, one for each element of `mean` and `var`.
+
+    It unpacks like a pair. `+` and `-` treat two Gaussians as independent; `*` and `/` take a constant.
+    """
+
+    mean: Tensor
+    var: Tensor
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.mean, Tensor) and isinstance(self.var, Tensor)):
+            raise TypeError(f"a Gaussian holds two tensors, not {type(self.mean)} and {type(self.var)}")
+        if self.mean.shape != self.var.shape:
+            raise ValueError(f"the mean has shape {tuple(self.mean.shape)}, but the variance {tuple(self.var.shape)}")
+        require_alike("the mean", self.mean, "the variance", self.var)
+
+    @property
+    def std(self) -> Tensor:
+        return self.var.sqrt()
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return iter((self.mean, self.var))
+
+    def __getitem__(self, index: int) -> Tensor:
+        return (self.mean, self.var)[index]
+
+    def __add__(self, other: "Gaussian | Constant") -> "Gaussian":
+        if isinstance(other, Gaussian):
+            return Gaussian(self.mean + other.mean, self.var + other.var)
+        mean = self.mean + other
+        return Gaussian(mean, self.var.to(mean.dtype).expand_as(mean))
+
+    def __mul__(self, factor: Constant) -> "Gaussian":
+        if isinstance(factor, Gaussian):
+            raise TypeError("a Gaussian can be multiplied by a number or a tensor, not by another Gaussian")
+        return Gaussian(self.mean * factor, self.var * factor * factor)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __neg__(self) -> "Gaussian":
+        return Gaussian(-self.mean, self.var)
+
+    def __sub__(self, other: "Gaussian | Constant") -> "Gaussian":
+        return self + -other
+
+    def __rsub__(self, other: Constant) -> "Gaussian":
+        return -self + other
+
+    def __truediv__(self, divisor: Constant) -> "Gaussian":
+        return self * (1 / divisor)
+
+
+@dataclass(frozen=True, eq=False)
+class _Certain(Gaussian):
+    """A Gaussian whose variance is known to be zero, so that the next layer can skip the work on it."""
+
+
+torch.export.register_dataclass(Gaussian, serialized_type_name="aebgpu.nn.Gaussian")
+torch.export.register_dataclass(_Certain, serialized_type_name="aebgpu.nn.Certain")
+
+
+def split(x: Tensor | Gaussian) -> tuple[Tensor, Tensor | None]:
+    """The mean and the variance of a layer's input, with None for the variance of a certain one."""
+    if isinstance(x, Tensor):
+        return x, None
+    if not isinstance(x, Gaussian):
+        raise TypeError(f"expected a tensor or an aebgpu.nn.Gaussian(mean, var), not {type(x).__name__}")
+    return x.mean, None if isinstance(x, _Certain) else x.var
+
+
+def certain(mean: Tensor) -> Gaussian:
+    return _Certain(mean, mean.new_zeros(()).expand_as(mean))
+
+
+def require_alike(name: str, tensor: Tensor, other_name: str, other: Tensor) -> None:
+    if tensor.device != other.device:
+        raise ValueError(f"{name} is on {tensor.device}, but {other_name} is on {other.device}")
+    if tensor.dtype != other.dtype:
+        raise TypeError(f"{name} is {tensor.dtype}, but {other_name} is {other.dtype}")
