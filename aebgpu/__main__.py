@@ -1,0 +1,5 @@
+import sys
+
+from aebgpu.cli import main
+
+sys.exit(main())

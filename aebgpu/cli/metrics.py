@@ -1,0 +1,41 @@
+"""Scores of a model on rows with known targets."""
+
+from typing import Any
+
+import numpy as np
+
+Scores = dict[str, float]
+
+_LABELS = {
+    "rmse": "RMSE",
+    "log_likelihood": "Log-likelihood",
+    "coverage": "Coverage of {level:.4g}% intervals",
+    "accuracy": "Accuracy",
+    "log_loss": "Log-loss",
+}
+_SHARES = ("coverage", "accuracy")
+
+
+def regression_scores(distribution: Any, y: np.ndarray, level: float = 0.9) -> list[Scores]:
+    """One set of scores for each output. The log-likelihood is the mean over rows."""
+    lower, upper = distribution.interval(level)
+    per_row = (distribution.mean - y) ** 2, distribution.log_prob(y), (lower <= y) & (y <= upper)
+    means = (values.reshape(len(y), -1).mean(axis=0, dtype=np.float64).tolist() for values in per_row)
+    return [
+        {"rmse": squared_error**0.5, "log_likelihood": log_likelihood, "coverage": coverage}
+        for squared_error, log_likelihood, coverage in zip(*means, strict=True)
+    ]
+
+
+def classification_scores(probabilities: np.ndarray, y: np.ndarray) -> Scores:
+    """`y` holds column numbers. -1, a class that the model lacks, is an error that the log-loss cannot price."""
+    known = np.flatnonzero(y >= 0)
+    of_truth = probabilities[known, y[known]].clip(np.finfo(probabilities.dtype).tiny)
+    return {"accuracy": float(np.mean(probabilities.argmax(axis=1) == y)), "log_loss": float(-np.log(of_truth).mean())}
+
+
+def format_scores(scores: Scores, level: float = 0.9) -> str:
+    return "\n".join(
+        f"  {_LABELS[key].format(level=100 * level):<28}{value:{'.1%' if key in _SHARES else '.5g'}}"
+        for key, value in scores.items()
+    )

@@ -1,0 +1,173 @@
+"""A file as people save it gives the clean file's numbers, or a message that names the cause."""
+
+import gzip
+import io
+import re
+import zipfile
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from aebgpu.cli import limits
+
+CLEAN = "size,town,y\n1250.5,Zürich,1.5\n2.25,New York,2.5\n3,Zürich,-4\n,New York,8\n"
+X_CLEAN = [[1250.5, 0, 1], [2.25, 1, 0], [3, 0, 1], [1255.75 / 3, 1, 0]]
+Y_CLEAN = [1.5, 2.5, -4, 8]
+EUROPEAN = CLEAN.replace(",", ";").replace(".", ",")
+
+
+def zipped(**members):
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for name, text in members.items():
+            archive.writestr(name, text)
+    return buffer.getvalue()
+
+
+SAME = {
+    "clean": CLEAN,
+    "tabs": CLEAN.replace(",", "\t"),
+    "pipes": CLEAN.replace(",", "|"),
+    "aligned": ' size  town y\n1250.5\tZürich  1.5 \n  2.25 "New York" 2.5\n 3  Zürich -4\n ?  "New York"  8\n',
+    "decimal commas": EUROPEAN,
+    "quoted decimal commas": re.sub(r"(\d+)\.(\d+)", r'"\1,\2"', CLEAN),
+    "thousands commas": CLEAN.replace("1250.5", '"1,250.5"'),
+    "thousands points": EUROPEAN.replace("1250", "1.250"),
+    "thousands spaces": EUROPEAN.replace("1250", "1\xa0250"),
+    "byte-order mark and CRLF": "\ufeff" + CLEAN.replace("\n", "\r\n"),
+    "CR": CLEAN.replace("\n", "\r"),
+    "empty rows": CLEAN.replace("\n", "\n\n  \n,,\n"),
+    "title": "Sales, 2024\n\n" + CLEAN,
+    "padded title": "Sales,,\n,,\n" + CLEAN,
+    "separator line": "sep=;\n" + EUROPEAN,
+    "spaces": CLEAN.replace(",", " , "),
+    "trailing delimiters": CLEAN.replace("\n", ",\n"),
+    "header in capitals": CLEAN.replace("size,town,y", "SIZE,TOWN,Y"),
+    "separate accents": CLEAN.replace("ü", "u\u0308", 1),
+    "NA": CLEAN.replace("\n,", "\nNA,"),
+}
+
+
+@pytest.mark.parametrize(
+    ("content", "name", "arguments"),
+    [
+        *(pytest.param(text, "t.csv", "", id=form) for form, text in SAME.items()),
+        pytest.param(gzip.compress(CLEAN.encode()), "t.CSV.GZ", "", id="gzip"),
+        pytest.param(zipped(**{"d/t.csv": CLEAN, "__MACOSX/._t.csv": ""}), "t.zip", "", id="zip"),
+        pytest.param(pd.read_csv(io.StringIO(CLEAN)).to_parquet(), "t.parquet", "", id="parquet"),
+        pytest.param(CLEAN.encode("utf-16"), "t.txt", "--encoding utf-16", id="utf-16"),
+        pytest.param("a,b,c\n" + CLEAN, "t.csv", "--skip-lines 1", id="two headers"),
+    ],
+)
+def test_form_gives_the_clean_result(read, content, name, arguments):
+    _, X, y = read(content, f"--target y {arguments}", name)
+    np.testing.assert_allclose(X, X_CLEAN, rtol=1e-15)
+    np.testing.assert_array_equal(y, Y_CLEAN)
+
+
+@pytest.mark.parametrize("title", ["", "Sales\n\n"])
+def test_first_row_of_a_file_without_a_header_is_kept(read, title):
+    schema, _, y = read(title + CLEAN.partition("\n")[2], "--target 2")
+    assert not schema.has_header
+    np.testing.assert_array_equal(y, Y_CLEAN)
+
+
+def test_npy(read):
+    np.save("t.npy", np.arange(12, dtype=">f4").reshape(4, 3))
+    _, X, y = read(None, "--target 0", "t.npy")
+    np.testing.assert_array_equal(np.c_[y, X], np.arange(12).reshape(4, 3))
+    np.save("t.npy", np.array([[{}, 1]]))
+    with pytest.raises(ValueError, match=r"not a readable \.npy"):
+        read(None, "--target 0", "t.npy")
+
+
+@given(
+    shape=st.tuples(st.integers(2, 8), st.integers(2, 6)),
+    seed=st.integers(0, 2**16),
+    form=st.sampled_from([(",", "."), (";", ","), (";", "."), ("\t", ","), ("\t", "."), (" ", "."), ("|", ".")]),
+    header=st.booleans(),
+    line_end=st.sampled_from(["\n", "\r\n", "\n\n"]),
+)
+def test_what_pandas_writes_is_read_back(read, shape, seed, form, header, line_end):
+    generator = np.random.default_rng(seed)
+    values = generator.normal(size=shape) * 10.0 ** generator.integers(-8, 9, shape)
+    frame = pd.DataFrame(values).add_prefix("c")
+    text = frame.to_csv(sep=form[0], decimal=form[1], header=header, index=False, lineterminator=line_end)
+    _, X, y = read(text, "--target 0")
+    np.testing.assert_allclose(np.c_[y, X], values, rtol=1e-11)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "has no rows"),
+        ("x,y\n", "a header and no rows"),
+        ("x,z,y\n1,2,3\n\n4,5\n6,7,8\n", "line 4 has 2 values where the table has 3"),
+        ("x,y\n1,2\n3,4,5\n6,7\n", "line 3 has 3 values"),
+        ("x,y\n1,2\n3,4,5,6\n6,7\n", "line 3 has 4 values"),
+        ("x,y\n1,2,,4\n3,4\n6,7\n", "line 2 has 4 values"),
+        ("1,2\n3,4,5\n6,7,8\n", "line 1 has 2 values"),
+        ('y,x\n1,a\n2,a\n3,"b\n4,b\n', "line 4 opens a quote"),
+        ('x,t,y\n1,"a\nb",2\n\n3,a,4\nabout 5,a,6\n', "line 6, column 'x': 'about 5' is not a finite number"),
+        ("x,y\n1,2\ninf,4\n5,6\n", "line 3, column 'x': 'inf'"),
+        ("x;y\n1,5;2\n2,5;4\n1.5;6\n", "line 4, column 'x'.*--decimal"),
+        ("x;y\n1,234;2\n7;4\n", "line 2: the comma in '1,234'.*--decimal"),
+        ("x,y\n1.5 kg,2\n2 kg,4\n", "line 2, column 'x'.*unit"),
+        ("t,x,y\na,1,2\na,3,4\nTotal,4,6\n", "line 4.*totals"),
+        ("a,2019\n1,2\n3,4\n5,6\n", "line 1 may hold names or values.*--header"),
+        ("x,x,y\n1,2,3\n", "several columns called 'x'"),
+        ("x,z\n1,2\n", "no column 'y'. Its columns are 'x', 'z'"),
+        (CLEAN.encode("cp1252"), "not utf-8 text.*--encoding"),
+    ],
+)
+def test_bad_text_names_the_file_and_the_cause(read, content, message):
+    with pytest.raises(ValueError, match=rf"^table\.csv.*{message}"):
+        read(content)
+
+
+@pytest.mark.parametrize(
+    ("content", "name", "message"),
+    [
+        (gzip.compress(CLEAN.encode())[:-9], "t.gz", "cut short"),
+        (zipped(a=CLEAN, b=CLEAN), "t.zip", "must hold one file"),
+        (CLEAN, "t.zip", "damaged"),
+        (CLEAN, "t.parquet", "not a readable Parquet"),
+        (CLEAN, "t.xlsx", "Save it as CSV"),
+    ],
+    ids=range(5),
+)
+def test_bad_container_names_the_file_and_the_cause(read, content, name, message):
+    with pytest.raises(ValueError, match=rf"^{name}.*{message}"):
+        read(content, name=name)
+
+
+@pytest.mark.parametrize(("extra", "message"), [(",9", "has 513 values"), (",9,9", "has 514 values"), ("x", "'1x'")])
+def test_fault_at_the_start_of_a_later_chunk_is_found(read, extra, message):
+    """pandas reads this table 1,024 rows at a time, and does not check the length of a chunk's first row."""
+    row = ",".join(["1"] * 512)
+    with pytest.raises(ValueError, match=f"line 1025.*{message}"):
+        read("\n".join([*[row] * 1024, row + extra, row]), "--target 0")
+
+
+@pytest.mark.parametrize(("unit", "limit"), [("bytes", 20), ("columns", 2), ("values", 8), ("categories", 1)])
+def test_size_past_a_limit_is_refused(read, monkeypatch, unit, limit):
+    monkeypatch.setitem(limits.MAXIMA, unit, limit)
+    with pytest.raises(ValueError, match=f"more than {limit} {unit}"):
+        read(CLEAN)
+
+
+@pytest.mark.parametrize(
+    ("file", "target", "shape", "first_target"),
+    [
+        ("auto-mpg.data", "0", (398, 7), 18),
+        ("housing.data", "13", (506, 13), 24),
+        ("winequality-red.csv", "quality", (1599, 11), 5),
+    ],
+)
+def test_published_tables_work_as_they_are(read, public_files, file, target, shape, first_target):
+    _, X, y = read((public_files / "files" / file).read_bytes(), f"--target {target}", file)
+    assert (X.shape, y[0]) == (shape, first_target)
+    assert np.isfinite(X).all()
