@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 
 class Entry(NamedTuple):
-    values: tuple[Tensor | None, ...]
+    values: tuple[Any, ...]
     """What the module noted in the forward pass."""
     gradients: tuple[Tensor, ...]
     """The loss's derivatives by the module's outputs."""

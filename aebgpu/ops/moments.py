@@ -64,3 +64,12 @@ def linear_backward(
     """The delta recursion: derivatives by the input's moments, from those by the output's."""
     through_var = d_var @ weight_var
     return d_mean @ weight_mean + 2 * mean * through_var, d_var @ weight_mean.square() + through_var
+
+
+def linear_weight_backward(
+    mean: Tensor, var: Tensor | None, weight_mean: Tensor, d_mean: Tensor, d_var: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Derivatives by the weights' means and variances, summed over rows."""
+    if var is None:
+        return d_mean.mT @ mean, d_var.mT @ mean.square()
+    return linear_backward(weight_mean, mean, var, d_mean.mT, d_var.mT)  # the product is symmetric in its factors
