@@ -27,18 +27,20 @@ def rectify(mean: Tensor, var: Tensor) -> Rectified:
 
     At v = 0 this is the ordinary ReLU. Differentiate with `rectify_backward`: autograd is wrong at m = 0.
     """
-    std, certain = var.sqrt(), var == 0
-    t = torch.where(certain, _FAR_TAIL, mean.abs() / std).clamp(max=_FAR_TAIL)
+    std = var.sqrt()
+    t = (mean.abs() / std).nan_to_num(_FAR_TAIL).clamp(max=_FAR_TAIL)
     pdf = torch.exp(-0.5 * t * t) / math.sqrt(2 * math.pi)
     small = 0.5 * torch.erfc(t / math.sqrt(2))
     excess = (pdf - t * small).clamp(min=0)
-    cdf, tail = torch.where(mean > 0, 1 - small, small), torch.where(mean > 0, small, 1 - small)
+    positive = mean.sign().clamp(min=0)  # a CPU multiplies by this much faster than it runs `torch.where`
+    signed = (1 - 2 * positive) * small
+    cdf, tail = positive + signed, (1 - positive) - signed
     return Rectified(
         mean=mean.clamp(min=0) + std * excess,
         var=var * (cdf - excess * (t + excess)).clamp(min=0),
         cdf=cdf,
         tail=tail,
-        density=torch.where(certain, 0, pdf / std),
+        density=pdf / std.clamp(min=torch.finfo(std.dtype).tiny),
     )
 
 

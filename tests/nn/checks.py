@@ -38,11 +38,11 @@ def assert_as_accurate(values, definitions, truths):
         assert relative_error(value, truth) <= max(2 * relative_error(definition, truth), 1e-6)
 
 
-def assert_matches_draws(moments, draws, slack=0.0):
-    """Within five standard errors of Monte Carlo, plus `slack` of the spread for an approximation."""
+def assert_matches_draws(moments, draws):
+    """Within five standard errors of Monte Carlo."""
     squares = (draws - draws.mean(0)).square()
     for value, samples in zip(moments, (draws, squares), strict=True):
-        assert ((value - samples.mean(0)).abs() <= samples.std(0) * (5 / len(draws) ** 0.5 + slack) + 1e-12).all()
+        assert ((value - samples.mean(0)).abs() <= samples.std(0) * 5 / len(draws) ** 0.5 + 1e-12).all()
 
 
 def draw(x, count):

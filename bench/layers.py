@@ -1,0 +1,161 @@
+"""A fused LinearReLU against the same moments in eager torch and under torch.compile."""
+
+import argparse
+import functools
+import math
+from collections.abc import Callable, Iterable
+
+import torch
+from torch import Tensor
+
+from aebgpu import nn
+from bench.report import Cell, Table
+from bench.timing import seconds
+
+Shape = tuple[int, int, int]
+Call = Callable[[], Iterable[Tensor]]
+
+TARGET_SHAPES = [(256, 91, 100), (65_536, 91, 100), (8_192, 1_024, 1_024)]
+ODD_SHAPES = [(7, 13, 50), (4_099, 517, 259)]
+QUICK_SHAPES = [(256, 91, 100), (1_027, 517, 259)]
+_BUDGET = 0.15  # seconds for one timing
+
+
+def eager_layer(
+    mean: Tensor, var: Tensor, weight: Tensor, bias: Tensor, log_var: Tensor, bias_log_var: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The baseline: the textbook formulas as a user would write them, lighter than ours by every guard."""
+    m = torch.addmm(bias, mean, weight.T)
+    v = torch.addmm(bias_log_var.exp(), mean * mean + var, log_var.exp().T) + var @ (weight * weight).T
+    std = v.sqrt()
+    alpha = m / std
+    cdf, scaled_pdf = torch.special.ndtr(alpha), std * torch.exp(-0.5 * alpha * alpha) / math.sqrt(2 * math.pi)
+    out_mean = m * cdf + scaled_pdf
+    return out_mean, m * out_mean + v * cdf - out_mean * out_mean
+
+
+def kept_bytes(forward: Callable[[], object], parameters: Iterable[Tensor]) -> int:
+    """What autograd saves for the backward pass, parameters aside."""
+    saved: dict[int, Tensor] = {}
+
+    def note(tensor: Tensor) -> None:
+        saved[tensor.untyped_storage().data_ptr()] = tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda _: torch.empty(0)):
+        forward()
+    for parameter in parameters:
+        saved.pop(parameter.untyped_storage().data_ptr(), None)
+    sizes = [tensor.untyped_storage().nbytes() for tensor in saved.values()]
+    saved.clear()  # the graph holds `note`, so these would otherwise never be freed
+    return sum(sizes)
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--precision", choices=["high", "highest"], default="high", help="float32 matmul precision")
+
+
+def run(options: argparse.Namespace) -> list[Table]:
+    device, before = options.device, torch.get_float32_matmul_precision()
+    precision = options.precision if device.type == "cuda" else "highest"
+    torch.set_float32_matmul_precision(precision)
+    try:
+        ceilings = _ceilings(device)
+        cases = [_Case(shape, device) for shape in (QUICK_SHAPES if options.quick else TARGET_SHAPES + ODD_SHAPES)]
+        both = [row for case in cases for row in case.timings(backward=True)]
+        forward = [row for case in cases for row in case.timings(backward=False)]
+        memory = [case.memory() for case in cases]
+    finally:
+        torch.set_float32_matmul_precision(before)
+
+    setting = (
+        f"`LinearReLU` on an uncertain input, float32 matmul precision `{precision}`, wall time with host overhead. "
+        "Ratios above one are in our favour. TFLOP/s counts three matrix products forward and six backward, and GB/s "
+        "each input, output and gradient once. Measured ceilings: {:.3g} TFLOP/s for a large matrix product and "
+        "{:.0f} GB/s for a copy."
+    ).format(*ceilings)
+    target = (
+        "Target on an H100, without graphs: 2× `torch.compile` and 4× eager on the first three shapes, and none slower."
+        if device.type == "cuda"
+        else "The CPU runs the plain-torch definition, with no fused kernel and no target."
+    )
+    return [
+        Table("Moment layer, forward and backward", f"{setting} {target}", both),
+        Table("Moment layer, forward", "The same layer, with nothing needing a gradient.", forward),
+        Table("Memory kept for the backward pass", "Saved tensors, parameters aside. Target: half of eager's.", memory),
+    ]
+
+
+class _Case:
+    def __init__(self, shape: Shape, device: torch.device) -> None:
+        rows, inputs, units = self.shape = shape
+        torch.manual_seed(0)
+        self.device, self.layer = device, nn.LinearReLU(inputs, units, device=device)
+        self.x = nn.Gaussian(
+            *(make(rows, inputs, device=device).requires_grad_() for make in (torch.randn, torch.rand))
+        )
+        self.leaves = [*self.x, *self.layer.parameters()]
+        self.deltas = tuple(torch.randn(2, rows, units, device=device))
+        self.name = " × ".join(f"{size:,}" for size in shape)
+
+    def timings(self, backward: bool) -> list[dict[str, Cell]]:
+        torch.compiler.reset()  # each shape gets code of its own, and the limit on recompiling is never reached
+        compiled = torch.compile(eager_layer, fullgraph=True, dynamic=False)
+        forwards: dict[str, Call] = {
+            "aebgpu": lambda: self.layer(self.x),
+            "eager": lambda: eager_layer(*self.leaves),
+            "torch.compile": lambda: compiled(*self.leaves),
+        }
+        calls = {name: functools.partial(self._passes, forward, backward) for name, forward in forwards.items()}
+        for ours, theirs in zip(calls["aebgpu"](), calls["eager"](), strict=True):
+            if not (ours - theirs).norm() <= 5e-3 * theirs.norm():
+                raise RuntimeError(f"the layer and its baseline disagree at {self.name}")
+
+        rows = [self._row({name: seconds(call, self.device, _BUDGET) for name, call in calls.items()}, backward)]
+        if self.device.type == "cuda":
+            times = {name: seconds(_graphed(call), self.device, _BUDGET) for name, call in calls.items()}
+            rows = [rows[0] | {"CUDA graph": "no"}, self._row(times, backward) | {"CUDA graph": "yes"}]
+        return rows
+
+    def memory(self) -> dict[str, Cell]:
+        ours = kept_bytes(lambda: self.layer(self.x), self.layer.parameters())
+        eager = kept_bytes(lambda: eager_layer(*self.leaves), self.layer.parameters())
+        return {"Rows × in × out": self.name, "aebgpu, MB": ours / 1e6, "Eager, MB": eager / 1e6, "Share": ours / eager}
+
+    def _passes(self, forward: Call, backward: bool) -> tuple[Tensor, ...]:
+        with torch.set_grad_enabled(backward):
+            out = tuple(forward())
+        return torch.autograd.grad(out, self.leaves, self.deltas) if backward else out
+
+    def _row(self, times: dict[str, float], backward: bool) -> dict[str, Cell]:
+        rows, inputs, units = self.shape
+        ours, flops = times["aebgpu"], 2 * rows * inputs * units * (9 if backward else 3)
+        moved = 4 * 2 * (rows * inputs + inputs * units + rows * units) * (2 if backward else 1)
+        return {
+            "Rows × in × out": self.name,
+            **{f"{name}, ms": 1e3 * time for name, time in times.items()},
+            "× eager": times["eager"] / ours,
+            "× torch.compile": times["torch.compile"] / ours,
+            "TFLOP/s": flops / ours / 1e12,
+            "GB/s": moved / ours / 1e9,
+        }
+
+
+def _graphed(call: Call) -> Callable[[], None]:
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        call()
+    with torch.cuda.graph(graph, stream=stream):
+        call()
+    return graph.replay
+
+
+def _ceilings(device: torch.device) -> tuple[float, float]:
+    """TFLOP/s of a large matrix product, and GB/s read and written by a copy larger than the caches."""
+    size = 8192 if device.type == "cuda" else 1024
+    matrix, source = torch.randn(size, size, device=device), torch.ones(2**26, device=device)
+    target = torch.empty_like(source)
+    return (
+        2 * size**3 / seconds(lambda: matrix @ matrix.T, device, _BUDGET) / 1e12,
+        2 * source.nbytes / seconds(lambda: target.copy_(source), device, _BUDGET) / 1e9,
+    )

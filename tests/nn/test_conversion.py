@@ -1,0 +1,144 @@
+import copy
+import pickle
+
+import pytest
+import torch
+from torch.nn import BatchNorm1d, BatchNorm2d, Conv2d, Dropout, Flatten, Linear, ReLU, Sequential, functional
+from torch.testing import assert_close
+
+from aebgpu import nn
+from tests.nn.checks import seeded  # noqa: F401
+
+
+class Custom(torch.nn.Module):
+    def __init__(self, function, **modules):
+        super().__init__()
+        self.function = function
+        for name, module in modules.items():
+            self.add_module(name, module)
+
+    def forward(self, x):
+        return self.function(self, x)
+
+
+def residual(net, x):
+    x = net.relu(net.norm(net.stem((x - 0.5) / 2)))
+    out = net.second(net.relu(net.first(x)))
+    out += x
+    out = functional.max_pool2d(net.relu(out), 3, 2, 1)
+    out = torch.cat([functional.adaptive_avg_pool2d(out, 1), functional.avg_pool2d(out, 3)], dim=1)
+    out = functional.dropout(out.view(out.size(0), -1), 0.5, net.training)
+    return net.head(net.relu(net.hidden(torch.flatten(out, 1).reshape(x.shape[0], -1))))
+
+
+def shared(net, x):
+    before = net.a(x)
+    return torch.add(net.b(before.relu()), -before * 2) + net.b(x).relu()
+
+
+def in_place(net, x):
+    out = net.a(x)
+    early = net.b(out)
+    functional.relu(out, inplace=True)
+    return out + early
+
+
+MODELS = {
+    "one layer": (lambda: Linear(3, 2), (4, 3)),
+    "perceptron": (
+        lambda: Sequential(
+            BatchNorm1d(3), Linear(3, 5, bias=False), BatchNorm1d(5), Dropout(), ReLU(), Sequential(Linear(5, 2))
+        ),
+        (4, 3),
+    ),
+    "convolutional": (
+        lambda: Sequential(
+            Conv2d(2, 4, (3, 2), padding=1, padding_mode="reflect", groups=2), BatchNorm2d(4, affine=False), ReLU(),
+            BatchNorm2d(4), torch.nn.MaxPool2d(2), torch.nn.AvgPool2d(3), Flatten(), Linear(4, 2),
+        ),
+        (4, 2, 6, 6),
+    ),
+    "residual": (
+        lambda: Custom(
+            residual, stem=Conv2d(2, 3, 1), norm=BatchNorm2d(3), relu=ReLU(inplace=True), hidden=Linear(6, 4),
+            first=Conv2d(3, 3, 3, padding="same"), second=Conv2d(3, 3, 1), head=Linear(4, 2),
+        ),
+        (4, 2, 6, 6),
+    ),
+    "shared": (lambda: Custom(shared, a=Linear(3, 3), b=Linear(3, 3)), (4, 3)),
+    "in place": (lambda: Custom(in_place, a=Linear(3, 3), b=Linear(3, 3)), (4, 3)),
+}  # fmt: skip
+
+
+def used(name):
+    """A model in evaluation mode whose batch statistics and parameters are no longer the defaults."""
+    make, shape = MODELS[name]
+    model, x = make().double(), torch.randn(shape, dtype=torch.float64)
+    for parameter in model.parameters():
+        torch.nn.init.normal_(parameter)
+    model(x)
+    return model.eval(), x
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_reproduces_the_original_as_the_variance_vanishes(name):
+    model, x = used(name)
+    before, net = copy.deepcopy(model.state_dict()), nn.convert(model, init_var=1e-24)
+    for clone in (net, copy.deepcopy(net), pickle.loads(pickle.dumps(net))):
+        mean, var = clone(x)
+        assert_close(mean, model(x))
+        assert 0 < var.max() < 1e-15
+    assert_close(model.state_dict(), before)
+    assert not {p.data_ptr() for p in net.parameters()} & {p.data_ptr() for p in model.parameters()}
+
+
+def test_a_chain_is_fused_and_stays_a_sequential():
+    net = nn.convert(used("perceptron")[0])
+    assert [type(layer) for layer in net[1:]] == [nn.LinearReLU, nn.Linear]
+    assert_close(net[1].weight_var, torch.full((5, 3), 1.2 / 4, dtype=torch.float64))
+
+
+def test_a_residual_sum_adds_the_variances():
+    net = nn.convert(Custom(lambda net, x: net.a(x) + net.b(x).relu(), a=Linear(3, 2), b=Linear(3, 2)))
+    x = torch.randn(4, 3)
+    assert isinstance(net.b, nn.LinearReLU)
+    assert_close(net(x).var, net.a(x).var + net.b(x).var)
+
+
+def test_frozen_layers_stay_frozen_and_moment_layers_stay_as_they_are():
+    net = nn.convert(Sequential(Linear(2, 2).requires_grad_(False), nn.Linear(2, 2, init_var=3.0), ReLU()))
+    assert [layer.weight_log_var.requires_grad for layer in net[:2]] == [False, True]
+    assert_close(net[1].weight_var, torch.full((2, 2), 3.0))
+
+
+def tied():
+    model = Sequential(Linear(2, 2), Linear(2, 2))
+    model[1].weight = model[0].weight
+    return model
+
+
+def hooked():
+    model = Linear(2, 2)
+    model.register_forward_hook(lambda *_: None)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: Sequential(Linear(2, 2), torch.nn.Tanh(), torch.nn.LayerNorm(2)), "'1', Tanh.*'2', LayerNorm"),
+        (lambda: Custom(lambda _, x: torch.sigmoid(x).softmax(1)), "sigmoid.*softmax"),
+        (lambda: Custom(lambda net, x: net.a(x) * x, a=Linear(2, 2)), "mul"),
+        (lambda: Custom(lambda _, x: x + x), "add"),
+        (lambda: Custom(lambda _, x: x[0]), "getitem"),
+        (lambda: Custom(lambda _, x: x if x.sum() > 0 else -x), "cannot trace"),
+        (lambda: Sequential(Linear(2, 2), BatchNorm1d(2)), r"BatchNorm1d.*model\.eval"),
+        (lambda: Custom(lambda _, x: functional.dropout(x)), r"dropout.*model\.eval"),
+        (lambda: BatchNorm1d(2, track_running_stats=False).eval(), "BatchNorm1d"),
+        (tied, "share a weight"),
+        (hooked, "hooks"),
+    ],
+)
+def test_names_what_it_cannot_convert(make, message):
+    with pytest.raises(ValueError, match=message):
+        nn.convert(make())
