@@ -11,3 +11,5 @@ NODE_WEIGHTS = (0.011257411327720691, 0.22207592200561266, 8 / 15, 0.22207592200
 """Gauss-Hermite quadrature over a standard normal."""
 MILLS = (0.249999719, 0.250014672, 0.234404512, 0.19995055, 0.185526628, 0.0160757906, 0.216034237, -0.0986933791)
 """Φ(−t) / φ(t) = Σ MILLS[k] u^(k + 1) with u = 1 / (1 + t/4): a minimax fit, within 1.2e-6 relative for all t ≥ 0."""
+LOG_NOISE_PULL = 0.03
+"""The precision of a prior, once a row, that the log noise is zero. Without it a row fitted exactly drives it to −∞."""

@@ -79,7 +79,7 @@ class Visits:
 
     def __init__(self, rows: Sequence[Rows]) -> None:
         self.rows = rows
-        self.counts = [each.count for each in rows]
+        self.weighted = any(each.weight is not None for each in rows)
 
     @functools.cached_property
     def table(self) -> Tensor:

@@ -41,7 +41,7 @@ def damping(rise: Tensor, bend: Tensor) -> Tensor:
     With s the derivative of one row's log Z along the step, `rise` is Σ s and `bend` is Σ stiffness s².
     Their ratio bend / rise is the step's gain; at a gain of one the step lands on the batch's optimum.
     """
-    return torch.where(bend > rise, (rise / bend).clamp(min=0), 1)
+    return torch.where(bend > rise.clamp(min=0), (rise / bend).clamp(min=0), 1)
 
 
 def absorb_batch(mean: Tensor, var: Tensor, slope: Tensor, curvature: Tensor, share: Tensor) -> tuple[Tensor, Tensor]:
@@ -49,19 +49,21 @@ def absorb_batch(mean: Tensor, var: Tensor, slope: Tensor, curvature: Tensor, sh
     return mean + share * batch_step(var, slope, curvature), batch_var(var, share * curvature)
 
 
-def absorb_precision(a: Tensor, b: Tensor, var: Tensor, error: Tensor) -> tuple[Tensor, Tensor]:
+def absorb_precision(a: Tensor, b: Tensor, var: Tensor, error: Tensor, guarded: bool = True) -> tuple[Tensor, Tensor]:
     """Match the moments of a Gamma(a, b) precision after seeing `error` ~ N(0, var + 1 / precision).
 
     This is the published update, arranged so that nothing cancels when `a` is in the millions. Two guards, idle on
     ordinary rows, let one outlier multiply `b` by about e at most and keep `a` from falling below two.
+    The published refinement of the prior does without them: it passes through such states on ordinary data.
     """
     t0, t1, t2 = var + b / (a - 1), var + b / a, var + b / (a + 1)
     h1, h2 = b / (a * (a - 1)), b / (a * (a + 1))
     bow = 2 * h1 / (a + 1) * t1
-    surprise = (0.5 * error * error * h1 / (t0 * t1)).clamp(max=1)
+    surprise = (0.5 * error * error * h1 / (t0 * t1)).clamp(max=1 if guarded else 30)
     first = 0.5 * torch.log1p(h1 / t1) - surprise  # log Z1/Z0
     second = 0.5 * torch.log1p((h1 * h2 - bow) / (t0 * t2)) - surprise * (2 * h2 - bow / h1) / t2  # log Z0 Z2/Z1²
-    shrink = 1 + torch.minimum((a + 1) * torch.expm1(second), (a / 2 - 1).clamp(min=0))
+    excess = (a + 1) * torch.expm1(second)
+    shrink = 1 + (torch.minimum(excess, (a / 2 - 1).clamp(min=0)) if guarded else excess)
     return a / shrink, b * torch.exp(-first) / shrink
 
 
@@ -69,4 +71,4 @@ def absorb_log_noise(a: Tensor, b: Tensor, count: Tensor, d_log_noise: Tensor) -
     """The noise update for batches and weighted rows: each row adds 1/2 to `a` and half its expected squared noise
     to `b`. `d_log_noise` is Σ ∂log Z/∂log(noise variance) over `count` rows.
     """
-    return a + count / 2, b + b / (a - 1) * (count / 2 + d_log_noise)
+    return a + count / 2, b + b / (a - 1) * (count / 2 + d_log_noise).clamp(min=0)

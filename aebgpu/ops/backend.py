@@ -3,7 +3,7 @@
 import functools
 import importlib
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Literal, NamedTuple
 
 import torch
@@ -30,6 +30,16 @@ def choose(kernels: Kernels, device: torch.device, dtype: torch.dtype) -> Choice
                 return Choice("torch", problem)
             return Choice(backend, f"the {backend} kernel serves {dtype} on {device.type}")
     return Choice("torch", f"no kernel serves {dtype} on {device.type}")
+
+
+def implementation(
+    kernels: Kernels, definition: Callable[..., None], name: str, like: torch.Tensor
+) -> Callable[..., None]:
+    """The function `name` in the module `name` of the chosen backend's folder, or else the definition."""
+    chosen = choose(kernels, like.device, like.dtype).backend
+    if chosen == "torch":
+        return definition
+    return getattr(importlib.import_module(f"aebgpu.kernels.{'cpu' if chosen == 'numba' else chosen}.{name}"), name)
 
 
 def resolve_device(request: str | torch.device) -> torch.device:

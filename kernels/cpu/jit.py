@@ -20,6 +20,11 @@ def device_function(function: Callable[..., Any]) -> Any:
     return numba.njit(function, forceinline=True, no_cpython_wrapper=True, **_OPTIONS)
 
 
+def subroutine(function: Callable[..., Any]) -> Any:
+    """A device function that is too long to copy into each of its callers."""
+    return numba.njit(function, no_cpython_wrapper=True, **_OPTIONS)
+
+
 def kernel(function: Callable[..., Any]) -> Any:
     """A function that Python calls. It releases the GIL and is cached on disk."""
     function.__qualname__ += f"_{_DIGEST}"  # Numba would not notice a change in a file that the kernel imports

@@ -1,15 +1,15 @@
 """The likelihoods, for one vector of rows.
 
-Each reads output k's moments at `mean + k * stride` and `var + k * stride`, and target k at `y + k * stride`.
+Each reads output k's moments at `mean + k * LANES` and `var + k * LANES`, and target k at `y + k * LANES`.
 It writes the slope and curvature of log Z by each output's mean, laid out alike.
 """
 
 from typing import Any
 
-from aebgpu.kernels.constants import LOG_NOISE_SPREAD, MAX_ERROR, MAX_LOG_NOISE, NODE_WEIGHTS, NODES
+from aebgpu.kernels.constants import LOG_NOISE_PULL, LOG_NOISE_SPREAD, MAX_ERROR, MAX_LOG_NOISE, NODE_WEIGHTS, NODES
 from aebgpu.kernels.cpu.jit import device_function
 from aebgpu.kernels.cpu.moments import mills_ratio
-from aebgpu.kernels.cpu.simd import absolute, exp, load, maximum, minimum, splat, sqrt, store, where
+from aebgpu.kernels.cpu.simd import LANES, absolute, exp, load, maximum, minimum, splat, sqrt, store, where
 from aebgpu.kernels.stack import Likelihood
 
 GAUSSIAN, HETEROSCEDASTIC, PROBIT, SOFTMAX = map(int, Likelihood)
@@ -47,7 +47,8 @@ def _heteroscedastic(error: Any, var: Any, log_mean: Any, log_var: Any, noise: f
     inverse = 1 / total
     first, second, shift, square = first * inverse, second * inverse, shift * inverse, square * inverse
     curvature = first - error * error * (second - first * first)
-    return error * first, curvature, shift / spread, (1 - square + shift * shift) / (spread * spread)
+    d_log, log_curvature = shift / spread, (1 - square + shift * shift) / (spread * spread)
+    return error * first, curvature, d_log - LOG_NOISE_PULL * log_mean, log_curvature + LOG_NOISE_PULL, d_log
 
 
 @device_function
@@ -60,46 +61,47 @@ def _probit(y: Any, mean: Any, var: Any) -> Any:
 
 
 @device_function
-def _softmax(classes: int, stride: int, y: Any, mean: Any, var: Any, slope: Any, curvature: Any) -> None:
+def _softmax(classes: int, y: Any, mean: Any, var: Any, slope: Any, curvature: Any) -> None:
     true_mean = true_var = top = total = first = second = splat(0)
     for k in range(classes):
         other = absolute(y - k) > 0.5
-        true_mean = where(other, true_mean, load(mean + k * stride))
-        true_var = where(other, true_var, load(var + k * stride))
+        true_mean = where(other, true_mean, load(mean + k * LANES))
+        true_var = where(other, true_var, load(var + k * LANES))
     for k in range(classes):  # `curvature` holds each margin's scale, and `slope` the margin and then its odds
-        scale = 1 / sqrt(1 + 0.39269908169872414 * (true_var + load(var + k * stride)))
-        margin = (load(mean + k * stride) - true_mean) * scale
+        scale = 1 / sqrt(1 + 0.39269908169872414 * (true_var + load(var + k * LANES)))
+        margin = (load(mean + k * LANES) - true_mean) * scale
         top = maximum(top, margin)
-        store(slope + k * stride, margin)
-        store(curvature + k * stride, where(absolute(y - k) > 0.5, scale, 0))
+        store(slope + k * LANES, margin)
+        store(curvature + k * LANES, where(absolute(y - k) > 0.5, scale, 0))
     for k in range(classes):
-        odds, scale = exp(load(slope + k * stride) - top), load(curvature + k * stride)
-        store(slope + k * stride, odds)
+        odds, scale = exp(load(slope + k * LANES) - top), load(curvature + k * LANES)
+        store(slope + k * LANES, odds)
         total += odds
         first += odds * scale
         second += odds * scale * scale
     inverse = 1 / total
     first, second = first * inverse, second * inverse
     for k in range(classes):
-        other, p, scale = absolute(y - k) > 0.5, load(slope + k * stride) * inverse, load(curvature + k * stride)
-        store(slope + k * stride, where(other, 0 - p * scale, first))
-        store(curvature + k * stride, where(other, p * (1 - p) * scale * scale, second - first * first))
+        other, p, scale = absolute(y - k) > 0.5, load(slope + k * LANES) * inverse, load(curvature + k * LANES)
+        store(slope + k * LANES, where(other, 0 - p * scale, first))
+        store(curvature + k * LANES, where(other, p * (1 - p) * scale * scale, second - first * first))
 
 
 @device_function
 def differentiate(
-    kind: int, outputs: int, stride: int, y: Any, noise: Any, mean: Any, var: Any, slope: Any, curvature: Any, d_noise: Any
+    kind: int, outputs: int, y: Any, noise: Any, mean: Any, var: Any, slope: Any, curvature: Any, d_noise: Any
 ) -> None:
     """`noise` is the network's Gamma posteriors; `d_noise` gets ∂log Z/∂log(noise variance) for each of them."""
     for k in range(len(noise)):
-        at, base = k * stride, noise[k, 1] / (noise[k, 0] - 1)
+        at, base = k * LANES, noise[k, 1] / (noise[k, 0] - 1)
         error = load(y + at) - load(mean + at)
         if kind == GAUSSIAN:
             g, c, d_log = _gaussian(error, load(var + at), base)
         else:
-            log_at = at + len(noise) * stride
-            g, c, d_log, c_log = _heteroscedastic(error, load(var + at), load(mean + log_at), load(var + log_at), base)
-            store(slope + log_at, d_log)
+            log_at = at + len(noise) * LANES
+            log_mean, log_var = load(mean + log_at), load(var + log_at)
+            g, c, g_log, c_log, d_log = _heteroscedastic(error, load(var + at), log_mean, log_var, base)
+            store(slope + log_at, g_log)
             store(curvature + log_at, c_log)
         store(slope + at, g)
         store(curvature + at, c)
@@ -109,7 +111,7 @@ def differentiate(
         store(slope, g)
         store(curvature, c)
     elif kind == SOFTMAX:
-        _softmax(outputs, stride, load(y), mean, var, slope, curvature)
+        _softmax(outputs, load(y), mean, var, slope, curvature)
 
 
 @device_function

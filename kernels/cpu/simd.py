@@ -178,6 +178,26 @@ def store(_: Any, at: Any, value: Any) -> Any:
 
 
 @intrinsic
+def transpose(_: Any, to: Any, source: Any, stride: Any) -> Any:
+    """Write the transpose of LANES vectors, `stride` apart, as LANES consecutive vectors."""
+
+    def generate(_context: Any, builder: Any, _signature: Any, values: Any) -> None:
+        def at(start: Any, step: Any, index: int) -> Any:
+            return builder.bitcast(builder.gep(start, [builder.mul(step, step.type(index))]), _FLOATS.as_pointer())
+
+        half = LANES // 2
+        low = [i // 2 + i % 2 * LANES for i in range(LANES)]
+        rows = [builder.load(at(values[1], values[2], index), align=4) for index in range(LANES)]
+        for _ in range(half.bit_length()):
+            pairs = zip(rows[:half], rows[half:], strict=True)
+            rows = [_shuffle(builder, a, b, [i + shift for i in low]) for a, b in pairs for shift in (0, half)]
+        for index, row in enumerate(rows):
+            builder.store(row, at(values[0], ir.IntType(64)(LANES), index), align=4)
+
+    return types.void(to, source, types.int64), generate
+
+
+@intrinsic
 def prefetch(_: Any, at: Any) -> Any:
     def emit(builder: Any, at: Any) -> None:
         read, keep, data = (ir.IntType(32)(flag) for flag in (0, 3, 1))
@@ -210,6 +230,12 @@ def swap_float_mode(_: Any, mode: Any) -> Any:
 
 
 FLUSH_SUBNORMALS = 0x9FC0  # units that have died would otherwise slow the late epochs
+
+
+@device_function
+def prefetch_row(at: Any, size: int) -> None:
+    for i in range(0, size + 15, 16):
+        prefetch(at + i)
 
 
 @device_function

@@ -22,7 +22,9 @@ from aebgpu.kernels.stack import Stack, Visits
 # A layer's units keep these fields, one vector of each for every LANES units.
 MEAN, VAR, Z, Z_VAR, Z_SQUARE, CDF, DENSITY, D_MEAN, D_VAR, FIELDS = range(0, 10 * LANES, LANES)
 PAIR = 2 * LANES  # a vector of weights' means, then their variances
-_LAYER = np.dtype([*((name, np.int64) for name in ("inputs", "width", "blocks", "weights", "units")), ("scale", "f4")], True)
+_LAYER = np.dtype(
+    [*((name, np.int64) for name in ("inputs", "width", "blocks", "weights", "units")), ("scale", "f4")], True
+)
 
 
 @device_function
@@ -149,7 +151,7 @@ def _observe(kind: int, outputs: int, units: Any, y: Any, targets: int, weight: 
         store(var + k * LANES, _field(units, k)[VAR])
     for k in range(targets):
         store(target + k * LANES, y[k])
-    differentiate(kind, outputs, LANES, target, noise, mean, var, slope, curvature, d_noise)
+    differentiate(kind, outputs, target, noise, mean, var, slope, curvature, d_noise)
     for k in range(outputs):
         g, c, unit = load(slope + k * LANES), load(curvature + k * LANES), _field(units, k)
         if weight != 1:
@@ -159,9 +161,11 @@ def _observe(kind: int, outputs: int, units: Any, y: Any, targets: int, weight: 
         a, b = noise[k, 0], noise[k, 1]
         if kind == GAUSSIAN and weight == 1:
             error = np.float64(slope[k * LANES] / curvature[k * LANES])
-            noise[k, 0], noise[k, 1] = absorb_precision(a, b, np.float64(var[k * LANES]), error)
+            noise[k, 0], noise[k, 1] = absorb_precision(a, b, np.float64(var[k * LANES]), error, True)
         else:
-            noise[k, 0], noise[k, 1] = absorb_log_noise(a, b, np.float64(weight), np.float64(weight * d_noise[k * LANES]))
+            noise[k, 0], noise[k, 1] = absorb_log_noise(
+                a, b, np.float64(weight), np.float64(weight * d_noise[k * LANES])
+            )
 
 
 @device_function
@@ -174,8 +178,7 @@ def _sweep(plan: Any, kind: int, noise: Any, visit: Any, turn: int, stop: int, m
     skipped, following = 0, row_at(order, 0)
     for position in range(stop + 1):  # the last round only applies the last row's update
         row, following = following, row_at(order, min(position + 1, stop - 1))
-        for i in range(0, features + 15, 16):
-            simd.prefetch(x + (following * features + i))
+        simd.prefetch_row(x + following * features, features)
         simd.prefetch(y + following * targets)
         now, before = before, now
         for i in range(inputs):
@@ -188,14 +191,24 @@ def _sweep(plan: Any, kind: int, noise: Any, visit: Any, turn: int, stop: int, m
             below, layer = plan[index - 1], plan[index]
             _rectify_units(memory + below.units, below.blocks)
             _forward(
-                memory + layer.weights, memory + below.units, memory + layer.units, below.blocks, layer.width, layer.scale
+                memory + layer.weights,
+                memory + below.units,
+                memory + layer.units,
+                below.blocks,
+                layer.width,
+                layer.scale,
             )
         weight = row_weights[row] if visit[2] else np.float32(1)
         _observe(kind, last.width, memory + last.units, y + row * targets, targets, weight, noise, spare)
         for index in range(len(plan) - 1, 0, -1):
             below, layer = plan[index - 1], plan[index]
             skipped += _backward(
-                memory + layer.weights, memory + below.units, memory + layer.units, below.blocks, layer.width, layer.scale
+                memory + layer.weights,
+                memory + below.units,
+                memory + layer.units,
+                below.blocks,
+                layer.width,
+                layer.scale,
             )
             _rectify_deltas(memory + below.units, below.blocks)
         skipped += _queue_update(memory, memory + first.units, first.blocks, inputs, now)

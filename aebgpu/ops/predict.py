@@ -1,0 +1,26 @@
+"""The moments of the outputs of a stack of networks."""
+
+import torch
+from torch import Tensor
+
+from aebgpu.kernels.stack import Stack, Visits
+from aebgpu.ops import backend, network
+from aebgpu.ops.order import row_order
+
+KERNELS: backend.Kernels = {"triton": (torch.float32,), "numba": (torch.float32,)}
+
+
+def predict(stack: Stack, visits: Visits) -> Tensor:
+    """Means and variances (2, networks, rows, outputs) for each network's own rows, and zeros past their end."""
+    counts = [rows.count for rows in visits.rows]
+    allocate = stack.mean.new_empty if min(counts) == max(counts) else stack.mean.new_zeros
+    out = allocate(2, len(counts), max(counts), stack.shape.sizes[-1])
+    if max(counts):
+        backend.implementation(KERNELS, definition, "predict", out)(stack, visits, out)
+    return out
+
+
+def definition(stack: Stack, visits: Visits, out: Tensor) -> None:
+    for index, rows in enumerate(visits.rows):
+        mean, var, _ = network.forward(stack.shape, stack.mean[index], stack.var[index], rows.x[row_order(rows, 0)])
+        out[:, index, : rows.count] = torch.stack([mean, var])

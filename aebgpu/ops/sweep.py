@@ -1,0 +1,32 @@
+"""The exact sweep: networks absorb their rows one at a time."""
+
+import torch
+from torch import Tensor
+
+from aebgpu.kernels.stack import Likelihood, Stack, Visits
+from aebgpu.ops import adf, backend, network
+from aebgpu.ops.order import row_order
+
+KERNELS: backend.Kernels = {"cuda": (torch.float32,), "numba": (torch.float32,)}
+
+
+def sweep(stack: Stack, visits: Visits, turn: int, stops: Tensor, skipped: Tensor) -> None:
+    """Network n absorbs the first `stops[n]` rows of its order, and adds its skipped updates to `skipped[n]`.
+
+    `stops` is on the CPU; both are int64.
+    """
+    backend.implementation(KERNELS, definition, "sweep", stack.mean)(stack, visits, turn, stops, skipped)
+
+
+def definition(stack: Stack, visits: Visits, turn: int, stops: Tensor, skipped: Tensor) -> None:
+    for index, rows in enumerate(visits.rows):
+        mean, var, (a, b) = stack.mean[index], stack.var[index], stack.noise[index].unbind(-1)
+        for row in row_order(rows, turn)[: stops[index], None]:
+            seen = network.observe(stack, index, rows, row)
+            mean[:], var[:], invalid = adf.absorb_row(mean, var, *network.weight_sums(seen.layers, seen.deltas))
+            skipped[index] += invalid.sum()
+            if stack.shape.likelihood == Likelihood.GAUSSIAN and seen.count == 1:
+                error = seen.deltas[-1][0][0] * (seen.out_var[0] + b / (a - 1))  # as the likelihood clipped it
+                a[:], b[:] = adf.absorb_precision(a, b, seen.out_var[0], error)
+            else:
+                a[:], b[:] = adf.absorb_log_noise(a, b, seen.count, seen.d_log_noise)

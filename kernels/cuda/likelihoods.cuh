@@ -1,0 +1,95 @@
+// The likelihoods: the slope and curvature of one row's log Z by the mean of each output.
+
+// Short loops over the outputs are unrolled, which keeps their arrays in registers.
+__device__ constexpr int unrolled(int count) { return count <= 32 ? count : 1; }
+
+struct Bend { float slope, curvature; };
+
+// What one target says about its mean, its log noise, and the logarithm of its base noise.
+struct Evidence {
+    Bend mean, log_noise;
+    float d_noise;
+};
+
+__device__ __forceinline__ float clip(float value, float limit) { return fminf(fmaxf(value, -limit), limit); }
+
+__device__ __forceinline__ Evidence gaussian(float y, Moments out, float noise) {
+    const float root = rsqrtf(out.var + noise), slope = clip((y - out.mean) * root, MAX_ERROR) * root;
+    return {{slope, root * root}, {}, 0.5f * noise * (slope * slope - root * root)};
+}
+
+__device__ __forceinline__ Evidence heteroscedastic(float y, Moments out, Moments log_noise, float noise) {
+    constexpr int COUNT = sizeof NODES / sizeof *NODES;
+    const float spread = sqrtf(log_noise.var + LOG_NOISE_SPREAD), centre = clip(log_noise.mean, MAX_LOG_NOISE);
+    float root[COUNT], total = 0, first = 0, second = 0, shift = 0, square = 0;
+#pragma unroll
+    for (int j = 0; j < COUNT; j++) root[j] = rsqrtf(out.var + noise * expf(fminf(centre + spread * NODES[j], MAX_LOG_NOISE)));
+    const float widest = root[COUNT - 1], error = clip(y - out.mean, MAX_ERROR / widest);
+#pragma unroll
+    for (int j = 0; j < COUNT; j++) {
+        const float precision = root[j] * root[j];
+        const float share = NODE_WEIGHTS[j] * root[j] * expf(0.5f * error * error * (widest * widest - precision));
+        total += share, first += share * precision, second += share * precision * precision;
+        shift += share * NODES[j], square += share * (NODES[j] * NODES[j]);
+    }
+    first /= total, second /= total, shift /= total, square /= total;
+    return {{error * first, first - error * error * (second - first * first)},
+            {shift / spread - LOG_NOISE_PULL * centre, (1 - square + shift * shift) / (spread * spread) + LOG_NOISE_PULL},
+            shift / spread};
+}
+
+__device__ __forceinline__ Bend probit(float y, Moments out) {
+    const float scale = (2 * y - 1) * rsqrtf(1 + out.var), z = out.mean * scale;
+    const float pdf = normal_pdf(z), mills = mills_ratio(fabsf(z)), hazard = z > 0 ? pdf / (1 - pdf * mills) : 1 / mills;
+    return {hazard * scale, clip(hazard * (hazard + z), 1) * scale * scale};
+}
+
+template <int CLASSES>
+__device__ __forceinline__ void softmax(int y, const Moments* out, Bend* bends) {
+    Moments truth = {};
+    float scale[CLASSES], odds[CLASSES], top = 0, total = 0, first = 0, second = 0;
+#pragma unroll(unrolled(CLASSES))
+    for (int k = 0; k < CLASSES; k++) truth += Moments{(k == y) * out[k].mean, (k == y) * out[k].var};
+#pragma unroll(unrolled(CLASSES))
+    for (int k = 0; k < CLASSES; k++) {
+        scale[k] = k == y ? 0 : rsqrtf(1 + 0.39269908f * (truth.var + out[k].var));
+        odds[k] = (out[k].mean - truth.mean) * scale[k];
+        top = fmaxf(top, odds[k]);
+    }
+#pragma unroll(unrolled(CLASSES))
+    for (int k = 0; k < CLASSES; k++) {
+        odds[k] = expf(odds[k] - top);
+        total += odds[k], first += odds[k] * scale[k], second += odds[k] * scale[k] * scale[k];
+    }
+    first /= total, second /= total;
+#pragma unroll(unrolled(CLASSES))
+    for (int k = 0; k < CLASSES; k++) {
+        const float p = odds[k] / total;
+        bends[k] = k == y ? Bend{first, second - first * first} : Bend{-p * scale[k], p * (1 - p) * scale[k] * scale[k]};
+    }
+}
+
+// Target k of a regression; `output(i)` gives the moments of output i.
+template <class Outputs>
+__device__ __forceinline__ Evidence observe_target(int k, float y, float noise, Outputs output) {
+    if constexpr (LIKELIHOOD == GAUSSIAN) return gaussian(y, output(k), noise);
+    else return heteroscedastic(y, output(k), output(NOISES + k), noise);
+}
+
+template <int OUTPUTS>
+__device__ __forceinline__ void differentiate(const float* y, const float* noise, const Moments* out, Bend* bends) {
+    if constexpr (LIKELIHOOD == PROBIT) bends[0] = probit(y[0], out[0]);
+    if constexpr (LIKELIHOOD == SOFTMAX) softmax<OUTPUTS>(y[0], out, bends);
+#pragma unroll(unrolled(OUTPUTS))
+    for (int k = 0; k < NOISES; k++) {
+        const Evidence evidence = observe_target(k, y[k], noise[k], [&](int i) { return out[i]; });
+        bends[k] = evidence.mean;
+        if constexpr (LIKELIHOOD == HETEROSCEDASTIC) bends[NOISES + k] = evidence.log_noise;
+    }
+}
+
+// A row that counts `weight` times.
+__device__ __forceinline__ Bend weigh(float weight, float var, Bend bend) {
+    const float share = weight / fmaxf(1 + (weight - 1) * fmaxf(bend.curvature, 0) * var, 1e-6f);
+    return {share * bend.slope, share * bend.curvature};
+}
