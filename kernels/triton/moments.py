@@ -5,7 +5,7 @@ import triton.language as tl
 
 
 @triton.jit
-def _mills_ratio(t: tl.tensor) -> tl.tensor:
+def mills_ratio(t: tl.tensor) -> tl.tensor:
     """Φ(−t) / φ(t), since `tl.erf` cannot give a small tail: a minimax fit on [0, 14.5], past which φ underflows."""
     u = 1 / (1 + 0.35 * t)
     high = 0.399357942 + u * (-0.641295571 + u * (0.361033045 - u * 0.0730881911))
@@ -19,7 +19,7 @@ def rectify(mean: tl.tensor, var: tl.tensor) -> tuple[tl.tensor, ...]:
     inverse_std = tl.rsqrt(tl.where(certain, 1.0, var))
     t = tl.where(certain, 40.0, tl.minimum(tl.abs(mean) * inverse_std, 40.0))
     pdf = 0.3989422804014327 * tl.exp(-0.5 * t * t)
-    ratio = _mills_ratio(t)
+    ratio = mills_ratio(t)
     small = pdf * ratio
     excess = pdf * tl.maximum(1 - t * ratio, 0.0)
     cdf = tl.where(mean > 0, 1 - small, small)
