@@ -62,7 +62,7 @@ struct Shift {
     __device__ real eigenvalue(real length) const { return scale * (centre + radius * (length - 1)); }
 };
 
-// An upper bound on the spectral norm, |A²|^(1/2) by Frobenius. Rounding errors grow with the bound, and A's own
+// An upper bound on the spectral norm, |A^2|^(1/2) by Frobenius. Rounding errors grow with the bound, and A's own
 // Frobenius norm is up to n^(1/4) times larger.
 __device__ __forceinline__ real spectral_bound(const Panel (&held)[2], int n) {
     Panel* all = (Panel*)dynamic_shared();
@@ -177,10 +177,16 @@ __device__ __forceinline__ bool orthogonalise(Panel (&held)[2], int n) {
     return false;
 }
 
-// Leave unit eigenvectors in the panels, their eigenvalues (NaN on failure) in `values`, and their places in ascending
-// order in `ranks`. Padding gets a negative rank.
-__device__ __forceinline__ void decompose(Panel (&held)[2], real (&values)[2][WIDTH], int (&ranks)[2][WIDTH],
-                                          const real* a, int n) {
+// One thread's share of the result. Padding has a negative rank.
+struct Eigenpairs {
+    Panel vectors[2];       // of unit length
+    real values[2][WIDTH];  // NaN on failure
+    int ranks[2][WIDTH];    // places in ascending order
+};
+
+__device__ __forceinline__ Eigenpairs decompose(const real* a, int n) {
+    Eigenpairs result;
+    auto& [held, values, ranks] = result;
     const Shift shift = load(held, a, n);
     const bool solved = isfinite(shift.radius) && orthogonalise(held, n);
     measure(held);
@@ -200,6 +206,7 @@ __device__ __forceinline__ void decompose(Panel (&held)[2], real (&values)[2][WI
         UNROLLED(k, ROWS) held[side].column[w][k] *= solved ? inverse : not_a_number();
     }
     __syncthreads();
+    return result;
 }
 
 // `problems` has a row for each block, or is null if every matrix has size n.
@@ -212,29 +219,24 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 eigh(const real* a, const Problem* problems, long long common_n, real* eigenvalues, real* eigenvectors) {
     const Problem problem = locate(problems, common_n);
     const int n = problem.n;
-    Panel held[2];
-    real values[2][WIDTH];
-    int ranks[2][WIDTH];
-    decompose(held, values, ranks, a + problem.matrix, n);
+    const auto [held, values, ranks] = decompose(a + problem.matrix, n);
     EACH_COLUMN {
         const int rank = ranks[side][w];
         if (rank >= 0 && threadIdx.x % LANES == 0) eigenvalues[problem.values + rank] = values[side][w];
         UNROLLED(k, ROWS)
-            if (rank >= 0 && row_of(k) < n) eigenvectors[problem.matrix + rank * n + row_of(k)] = held[side].column[w][k];
+            if (rank >= 0 && row_of(k) < n)
+                eigenvectors[problem.matrix + rank * n + row_of(k)] = held[side].column[w][k];
     }
 }
 
-// Q diag(clip(scale / r)) Qᵀ, as Sᵀ S with the scaled eigenvectors in the rows of S, so that it is exactly symmetric.
+// Q diag(clip(scale / r)) Q^T, as S^T S with scaled eigenvectors in the rows of S, which makes it exactly symmetric.
 // `scales` has an entry for each block, or is null if they all share one.
 extern "C" __global__ void __launch_bounds__(THREADS)
 inv_threshold(const real* a, const Problem* problems, long long common_n, const double* scales, double common_scale,
               double lower, double upper, real* out) {
     const Problem problem = locate(problems, common_n);
     const int n = problem.n;
-    Panel held[2];
-    real values[2][WIDTH];
-    int ranks[2][WIDTH];
-    decompose(held, values, ranks, a + problem.matrix, n);
+    const auto [held, values, ranks] = decompose(a + problem.matrix, n);
 
     const double scale = scales ? scales[blockIdx.x] : common_scale;
     real* roots = (real*)dynamic_shared();
