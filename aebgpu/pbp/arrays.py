@@ -1,0 +1,99 @@
+"""The caller's arrays: taking them in, reading them a block at a time, and giving back the same kind."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from sklearn.utils import check_array
+from torch import Tensor
+
+Array = np.ndarray | Tensor
+Index = slice | np.ndarray
+
+
+def is_cupy(value: Any) -> bool:
+    return type(value).__module__.partition(".")[0] == "cupy"
+
+
+def as_array(value: Any, name: str, ranks: tuple[int, ...] = (2,)) -> Array:
+    """`value` as numbers in an array or a tensor with one of the given numbers of dimensions, copied only if need be."""
+    if is_cupy(value):
+        value = torch.from_dlpack(value)
+    if isinstance(value, Tensor):
+        if value.is_complex() or value.layout != torch.strided:
+            raise ValueError(f"{name} must be a dense tensor of real numbers, not {value.layout} of {value.dtype}.")
+    elif not (type(value) is np.ndarray and value.dtype.kind == "f" and value.ndim in ranks and value.size):
+        if np.ma.is_masked(value):
+            raise ValueError(f"{name} has masked values. Impute them, or drop their rows.")
+        value = check_array(value, ensure_all_finite=False, ensure_2d=ranks == (2,), input_name=name)
+        if value.dtype.kind not in "biuf":
+            value = np.asarray(value, np.float64) if value.dtype == object else _refuse_dtype(name, value.dtype)
+    if value.ndim not in ranks or 0 in value.shape:
+        dimensions = " or ".join(map(str, ranks))
+        raise ValueError(
+            f"{name} has shape {tuple(value.shape)}, but needs {dimensions} dimensions, none of them empty."
+        )
+    return value
+
+
+def _refuse_dtype(name: str, dtype: np.dtype) -> Any:
+    raise ValueError(f"{name} holds {dtype}, not numbers. Convert it first.")
+
+
+def on_host(value: Any) -> Any:
+    """A torch or CuPy array as a NumPy array, and anything else as it is."""
+    return value.numpy(force=True) if isinstance(value, Tensor) else value.get() if is_cupy(value) else value
+
+
+def is_memory_mapped(array: Any) -> bool:
+    return array is not None and (isinstance(array, np.memmap) or is_memory_mapped(getattr(array, "base", None)))
+
+
+def blocks(rows: int, size: int, device: torch.device) -> Iterator[slice]:
+    """Runs of rows of `size` numbers each: small enough for a CPU's cache, or large enough to fill a GPU."""
+    step = max(2 ** (25 if device.type == "cuda" else 19) // size, 1)
+    return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
+
+
+def read(array: Array, index: Index, device: torch.device, name: str) -> Tensor:
+    """Some rows as a float64 tensor of our own, checked to be finite."""
+    if isinstance(array, Tensor):
+        block = array.detach()[index].to(device, torch.float64, copy=True)
+    elif device.type == "cpu":
+        block = torch.from_numpy(np.array(array[index], np.float64, order="C"))
+    else:  # float32 crosses the bus as it is
+        block = torch.from_numpy(np.array(array[index], np.result_type(array.dtype, np.float32), order="C"))
+        block = block.to(device).double()
+    if not np.isfinite(block.sum().item()):
+        row, *column = divmod(int(block.abs().nan_to_num(torch.inf, torch.inf).argmax()), block[0].numel())
+        value = block.flatten(0)[row * block[0].numel() + column[0]].item()
+        what = "NaN" if np.isnan(value) else "infinity" if np.isinf(value) else f"a value too large to use, {value:g},"
+        row = index.start + row if isinstance(index, slice) else index[row]
+        raise ValueError(
+            f"{name} contains {what} in row {row}, column {column[0]} (counting from 0). "
+            "Drop that row or fill the value in, for instance with sklearn.impute.SimpleImputer."
+        )
+    return block
+
+
+class Kind(NamedTuple):
+    """How to give results back: as NumPy arrays, or as the caller's kind of device array."""
+
+    device: torch.device | None = None
+    dtype: torch.dtype = torch.float64
+    cupy: bool = False
+
+    @classmethod
+    def of(cls, given: Any, array: Array) -> "Kind":
+        if not isinstance(array, Tensor):
+            return cls()
+        return cls(array.device, torch.float32 if array.dtype == torch.float32 else torch.float64, is_cupy(given))
+
+    def give(self, result: Tensor) -> Any:
+        result = result.to(self.device or "cpu", self.dtype if result.is_floating_point() else result.dtype)
+        if self.cupy:
+            import cupy
+
+            return cupy.from_dlpack(result.contiguous())
+        return result.numpy() if self.device is None else result

@@ -1,0 +1,108 @@
+"""Fit the few numbers that make a model's uncertainty match its errors on rows that its members left out."""
+
+import dataclasses
+
+import numpy as np
+import torch
+from scipy import optimize
+from torch import Tensor
+
+from aebgpu.kernels.constants import LOG_NOISE_SPREAD, MAX_ERROR, NODE_WEIGHTS, NODES
+from aebgpu.kernels.stack import Rows, Visits
+from aebgpu.ops.predict import predict
+from aebgpu.pbp.categorical import class_log_probs
+from aebgpu.pbp.posterior import Posterior, base_noise, log_noise_weights, row_noise
+
+# The noise's log scale, the slope and the tail of its logarithm, and the log scale of the model's own variance.
+_START = np.array([0, 1, LOG_NOISE_SPREAD**0.5, 0])
+_BOUNDS = [(-8, 16), (0, 2), (0, 1.5), (-3, 2)]
+_NODES, _LOG_NODE_WEIGHTS = np.array(NODES)[:, None], np.log(NODE_WEIGHTS)[:, None]
+
+
+def calibrate(posterior: Posterior, held_out: list[Rows]) -> Posterior:
+    table = held_out[0]._replace(first=0, count=len(held_out[0].x))
+    if not table.count:
+        return posterior
+    owner, row = torch.empty(table.count, dtype=torch.int64), torch.arange(table.count)
+    for member, rows in enumerate(held_out):
+        owner[rows.first : rows.first + rows.count] = member
+    weight = np.ones(table.count) if table.weight is None else table.weight.cpu().double().numpy()
+    weight /= weight.mean()
+    mean, var = predict(posterior.stack, Visits([table] * len(held_out)))
+    if not posterior.shape.noises:
+        sharpness = _sharpness(mean.cpu()[owner, row], var.cpu()[owner, row], table.y.cpu().long(), weight)
+        return dataclasses.replace(posterior, spread=posterior.spread.new_tensor([sharpness]))
+
+    targets = posterior.shape.noises
+    noise = row_noise(posterior.stack, mean).expand(-1, table.count, -1).cpu()[owner, row]
+    mean, var, y, noise = (part.cpu().double().numpy() for part in (mean, var, table.y, noise))
+    fitted = [
+        _fit_noise(y[:, k], mean[..., k], var[owner, row, k], noise[:, k], owner.numpy(), weight)
+        for k in range(targets)
+    ]
+    offset, slope, tail, log_var = posterior.tail.new_tensor(np.array(fitted)).T
+
+    # The noise's scale and slope go into the posterior itself, where later rows can correct them.
+    weights, gamma = posterior.mean.clone(), posterior.noise.clone()
+    log_noise_weights(posterior.shape, weights).unflatten(-1, (targets, -1)).mul_(slope[:, None])
+    gamma[..., 1] *= offset.exp() * base_noise(gamma) ** (slope - 1)
+    return dataclasses.replace(posterior, mean=weights, noise=gamma, spread=(log_var / 2).exp(), tail=tail.clone())
+
+
+def _sharpness(mean: Tensor, var: Tensor, labels: Tensor, weight: np.ndarray) -> float:
+    """The factor on the logits. One imagined row with a random label keeps it finite if no real row is wrong."""
+
+    def loss(log_sharpness: float) -> float:
+        log_probs = class_log_probs(mean, var, np.exp(log_sharpness)).double()
+        return -weight @ log_probs.gather(-1, labels)[:, 0].numpy() - log_probs.mean().item() + log_sharpness**2
+
+    return float(np.exp(optimize.minimize_scalar(loss, bounds=(-3, 3), options={"xatol": 0.01}).x))
+
+
+def _fit_noise(
+    y: np.ndarray, means: np.ndarray, var: np.ndarray, noise: np.ndarray, owner: np.ndarray, weight: np.ndarray
+) -> np.ndarray:
+    """For one target, the most probable log noise = offset + slope × log `noise`, tail and scale of `var`."""
+    squares = (y - means[owner, np.arange(len(y))]) ** 2 / (noise + var)
+    squares = np.minimum(squares, MAX_ERROR**2 * max(np.quantile(squares, 0.9, method="lower"), 1))
+    squares *= (noise + var) * _ensemble_share(y, means, owner, weight / (noise + var))
+    centre = np.log(noise).mean()
+    level = np.log(noise) - centre
+
+    def loss(parameters: np.ndarray) -> tuple[float, np.ndarray]:
+        offset, slope, tail, log_var = parameters
+        noises, own = np.exp(centre + offset + slope * level) * np.exp(tail * _NODES), np.exp(log_var) * var
+        total = own + noises
+        logs = _LOG_NODE_WEIGHTS - 0.5 * (np.log(total) + squares / total)
+        top = logs.max(0)
+        shares = np.exp(logs - top)
+        sums = shares.sum(0)
+        by_total = shares * (0.5 * weight / sums) * (squares / total - 1) / total
+        by_noise = by_total * noises
+        gradient = by_noise.sum(), (by_noise @ level).sum(), (by_noise * _NODES).sum(), (by_total @ own).sum()
+        away = parameters - _START  # a weak prior, for when there are few rows
+        return (away @ away - weight @ (top + np.log(sums))) / len(y), (2 * away - gradient) / len(y)
+
+    best = optimize.minimize(loss, _START, jac=True, method="L-BFGS-B", bounds=_BOUNDS, options={"gtol": 1e-3}).x
+    best[0] += centre * (1 - best[1])
+    return best
+
+
+def _ensemble_share(y: np.ndarray, means: np.ndarray, owner: np.ndarray, weight: np.ndarray) -> float:
+    """The squared error of the members' average on a new row, as a share of one member's.
+
+    No row is new to them all, so the part that they have in common lies between two bounds: what a member's error
+    shares with the others' error on a row that they have fitted, and all of it but their scatter on that row.
+    """
+    members, own = len(means), means[owner, np.arange(len(y))]
+    if members < 3:
+        return 1.0
+    others = (means.sum(0) - own) / (members - 1)
+    scatter = (((means - others) ** 2).sum(0) - (own - others) ** 2) / (members - 2)
+    error, fitted_error = y - own, y - others
+    squares = weight * error**2
+    weight = weight / (1 + squares / (20 * np.median(squares) + 1e-300))  # outliers would settle it alone
+    total, fitted_total = weight @ error**2 + 1e-300, weight @ fitted_error**2 + 1e-300
+    least, most = (weight @ (error * fitted_error)) ** 2 / total / fitted_total, 1 - weight @ scatter / total
+    common = max((least + most) / 2, 0)
+    return float(common + (1 - common) / members)

@@ -1,0 +1,102 @@
+"""Classification: a probit for two classes, a softmax for more."""
+
+from typing import Any, Self
+
+import numpy as np
+import torch
+from sklearn.base import ClassifierMixin
+from sklearn.utils import assert_all_finite, column_or_1d
+from sklearn.utils.multiclass import check_classification_targets
+
+from aebgpu.kernels.stack import Likelihood
+from aebgpu.pbp import arrays
+from aebgpu.pbp.arrays import Array
+from aebgpu.pbp.categorical import Categorical
+from aebgpu.pbp.estimator import PBPEstimator
+from aebgpu.pbp.ranks import Ranks
+
+
+class PBPClassifier(ClassifierMixin, PBPEstimator):
+    """An ensemble of Bayesian neural networks, trained by probabilistic backpropagation.
+
+    It takes the parameters of `PBPRegressor`, apart from `heteroscedastic`.
+    """
+
+    def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
+        """Let every member absorb new rows once. The first call must list all the `classes`."""
+        if classes is None and not hasattr(self, "classes_"):
+            raise ValueError(
+                "classes must be passed on the first call to partial_fit: list every label that will come."
+            )
+        return self._train(X, y, sample_weight, streaming=True, classes=classes)
+
+    def predict_proba(self, X: Any) -> Any:
+        """(rows, classes), in the order of `classes_`."""
+        probs, kind = self._probs(X)
+        return kind.give(probs)
+
+    def predict(self, X: Any) -> Any:
+        probs, kind = self._probs(X)
+        if kind.device is None or self.classes_.dtype.kind not in "biuf":  # no tensor holds text
+            return self.classes_[probs.argmax(-1).cpu().numpy()]
+        return kind.give(torch.tensor(self.classes_, device=probs.device)[probs.argmax(-1)])
+
+    def predict_distribution(self, X: Any) -> Categorical:
+        posterior, blocks, kind = self._forward(X)
+        return Categorical(posterior, torch.cat(list(blocks), 2), kind)
+
+    def _probs(self, X: Any) -> tuple[torch.Tensor, arrays.Kind]:
+        posterior, blocks, kind = self._forward(X)
+        return torch.cat(
+            [Categorical(posterior, outputs, arrays.Kind(outputs.device)).probs for outputs in blocks]
+        ), kind
+
+    def _targets(self, y: Any) -> Array:
+        labels = column_or_1d(arrays.on_host(y), warn=True)
+        assert_all_finite(labels, input_name="y")
+        if labels.dtype.kind == "f":
+            check_classification_targets(labels)
+        return labels
+
+    def _encode(
+        self, y: Any, fresh: bool, ranks: Ranks, classes: Any = None, **_: Any
+    ) -> tuple[Array, int, Likelihood]:
+        present, codes = ranks.attempt(lambda: _unique(y))
+        all_present = _unique(np.concatenate(ranks.gather(present)))[0]
+        listed = None if classes is None else ranks.gather(_unique(arrays.on_host(classes))[0])[0]
+        if fresh:
+            self.classes_ = all_present if listed is None else listed
+        elif listed is not None and listed.tolist() != self.classes_.tolist():
+            raise ValueError(
+                f"classes is {listed.tolist()}, not the same as on the first call: {self.classes_.tolist()}."
+            )
+        places = {label: place for place, label in enumerate(self.classes_.tolist())}
+        if unseen := [label for label in all_present.tolist() if label not in places]:
+            raise ValueError(
+                f"y has the labels {unseen[:10]}, which are not among the model's classes {list(places)[:10]}. "
+                "List every class in the first call to partial_fit, or start again with fit."
+            )
+        if len(places) < 2:
+            raise ValueError(f"y has only one class, {list(places)}. A classifier needs rows of at least two.")
+        encoded = np.array([places[label] for label in present.tolist()], np.float32)[codes]
+        return (encoded, 1, Likelihood.PROBIT) if len(places) == 2 else (encoded, len(places), Likelihood.SOFTMAX)
+
+    def _describe(self) -> dict[str, Any]:
+        classes = self.classes_
+        labels = classes.astype(str) if classes.dtype.kind in "SM" else classes
+        return super()._describe() | {"classes": labels, "classes_dtype": classes.dtype.str}
+
+    def _restore(self, posterior: Any, description: dict[str, Any]) -> None:
+        super()._restore(posterior, description)
+        self.classes_ = np.array(description["classes"], description["classes_dtype"])
+        if len(self.classes_) != max(posterior.shape.sizes[-1], 2):
+            raise ValueError("the classes do not match the outputs")
+
+
+def _unique(labels: Any) -> tuple[np.ndarray, np.ndarray]:
+    try:
+        return np.unique(labels, return_inverse=True)
+    except TypeError as error:
+        raise ValueError(
+            f"Unknown label type: the labels cannot be sorted ({error}). Fill in gaps; use one type."
+        ) from None

@@ -1,0 +1,261 @@
+"""What the regressor and the classifier share: fitting, the forward pass and saving."""
+
+import copy
+import dataclasses
+import functools
+import numbers
+from collections.abc import Iterator
+from typing import Any, Self
+
+import numpy as np
+import torch
+from sklearn.base import BaseEstimator
+from sklearn.exceptions import NotFittedError
+from sklearn.utils import check_random_state
+from sklearn.utils.validation import validate_data
+from torch import Tensor
+
+from aebgpu.kernels.stack import Likelihood, Rows, Shape, Visits
+from aebgpu.ops import backend
+from aebgpu.ops.predict import predict
+from aebgpu.pbp import arrays, storage
+from aebgpu.pbp.arrays import Array
+from aebgpu.pbp.checkpoint import Checkpoint
+from aebgpu.pbp.data import Data
+from aebgpu.pbp.feed import scaled_inputs
+from aebgpu.pbp.functions import Functions
+from aebgpu.pbp.posterior import Posterior
+from aebgpu.pbp.ranks import Ranks
+from aebgpu.pbp.scaling import Statistics
+from aebgpu.pbp.settings import Settings, flag, whole
+from aebgpu.pbp.training import Job, Result, Training
+
+PAPER = {
+    "n_estimators": 1,
+    "batch_size": 1,
+    "retention": 1.0,
+    "average": False,
+    "whiten": False,
+    "validation_fraction": 0.0,
+    "refine_prior": True,
+    "prior_var": 1.2,
+    "init_scale": 1.0,
+    "input_scale": 1.0,
+}
+_RESCALE_GROWTH = 1.1  # a stream's scaling is renewed whenever its rows have grown by this factor
+_NOT_SAVED = ("device", "distributed", "checkpoint")  # they describe a machine, not a model
+_OWN_TO_RANK = ("device", "random_state", "verbose")
+_MAX_HISTORY = 1000  # earlier entries kept by a call that goes on, so that a long stream does not grow
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class PBPEstimator(BaseEstimator):
+    hidden_layer_sizes: Any = (50,)
+    _: dataclasses.KW_ONLY
+    n_epochs: int = 40
+    n_estimators: int = 8
+    batch_size: int | str = "auto"
+    retention: float = 0.15
+    average: bool = True
+    whiten: bool = True
+    validation_fraction: float = 0.125
+    refine_prior: bool = False
+    prior_var: float = 0.5
+    init_scale: float = 3.0
+    input_scale: float = 0.5
+    warm_start: bool = False
+    checkpoint: storage.FilePath | None = None
+    checkpoint_every: int = 1
+    distributed: bool = False
+    device: str | torch.device = "auto"
+    random_state: Any = None
+    verbose: bool = False
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Train for `n_epochs`. A row of weight w counts as w rows. If this fails, the model stays as it was."""
+        return self._train(X, y, sample_weight, streaming=False)
+
+    def sample_functions(self, n_samples: int = 1, random_state: Any = None) -> Functions:
+        """Draw whole networks, as Thompson sampling needs: `f(X)` is joint across the rows of `X`."""
+        posterior = self._fitted().to(backend.resolve_device(self.device))
+        return Functions(posterior, n_samples, random_state, self._is_flat(), copy.copy(self)._features)
+
+    def to_module(self) -> torch.nn.Module:
+        """A copy built from `aebgpu.nn` layers, which takes raw rows and is differentiable in them."""
+        from aebgpu.pbp.module import Ensemble
+
+        return Ensemble(self._fitted())
+
+    def save(self, path: storage.FilePath) -> None:
+        """Write one safetensors file for `aebgpu.load`. If this fails, a file already at `path` stays as it was."""
+        storage.write(path, storage.Contents(self._fitted(), self._describe(), {}))
+
+    @property
+    def device_(self) -> torch.device:
+        """Where the fitted weights are."""
+        return self._fitted().mean.device
+
+    # What each estimator supplies.
+
+    def _targets(self, y: Any) -> Array:
+        """`y` as an array, checked as far as this rank alone can."""
+        raise NotImplementedError
+
+    def _encode(self, y: Array, fresh: bool, ranks: Ranks, **options: Any) -> tuple[Array, int, Likelihood]:
+        """The targets as numbers, the number of outputs and the likelihood."""
+        raise NotImplementedError
+
+    def _is_flat(self) -> bool:
+        return False
+
+    # Fitting.
+
+    def _train(self, X: Any, y: Any, sample_weight: Any, streaming: bool, **options: Any) -> Self:
+        draft, ranks = copy.copy(self), Ranks(flag("distributed", self.distributed))
+        job = draft._prepare(X, y, sample_weight, streaming, ranks, **options)
+        checkpoint = None
+        if self.checkpoint is not None and not streaming:
+            any_seed = not isinstance(self.random_state, numbers.Integral)
+            checkpoint = Checkpoint(self.checkpoint, job, any_seed, ranks)
+        training = checkpoint.training if checkpoint else Training([job], ranks)
+        for done in training.epochs(self.verbose and not streaming):
+            if checkpoint and (done % self.checkpoint_every == 0 or done == self.n_epochs):
+                (result,) = training.results()
+                checkpoint.write(result, copy.copy(draft)._finish(result)._describe())
+        self.__dict__ = vars(draft._finish(*training.results()))
+        return self
+
+    def _prepare(self, X: Any, y: Any, sample_weight: Any, streaming: bool, ranks: Ranks, **options: Any) -> Job:
+        """Check everything, set the attributes that describe the data, and say where training starts."""
+        fresh = not (hasattr(self, "posterior_") and (streaming or self.warm_start))
+        settings, x, y = ranks.attempt(lambda: self._check(X, y, fresh))
+        if ranks.distributed:
+            names = list(getattr(self, "feature_names_in_", []))
+            facts = {**self.get_params(), "features": x.shape[1], "feature names": names, "targets": y.shape[1:]}
+            facts |= {"call": "partial_fit" if streaming else "fit", "earlier epochs": fresh or self.posterior_.turns}
+            ranks.require_equal({name: repr(facts[name]) for name in facts if name not in _OWN_TO_RANK})
+        y, outputs, likelihood = self._encode(y, fresh, ranks, **options)
+        shape = Shape((x.shape[1], *settings.hidden_layer_sizes, outputs), likelihood)
+        settings.check_size(shape)
+        if not fresh:
+            self._check_continuation(shape, settings)
+
+        def survey() -> tuple[Data, torch.device, Statistics]:
+            data, device = Data(x, y, sample_weight), self._device_for(x)
+            covariance = self.posterior_.seen.x_scatter.ndim == 2 if streaming and not fresh else settings.whiten
+            return data, device, Statistics.of(data, device, covariance)
+
+        data, device, own = ranks.attempt(survey)
+        seen = functools.reduce(Statistics.merge, ranks.gather(own))
+        if fresh:
+            seed = ranks.gather(int(check_random_state(self.random_state).randint(2**31)))[0]
+            posterior = Posterior.start(shape, settings, seed, seen).to(device)
+            self.history_: list[dict[str, Any]] = []
+            self.annotations_: dict[str, Any] = {}
+        else:
+            posterior = self.posterior_.to(device)
+            seen = posterior.seen.merge(seen) if streaming else seen
+            outgrown = not streaming or seen.rows >= _RESCALE_GROWTH * posterior.scaling.rows
+            posterior = posterior.rescaled(seen, settings) if outgrown else dataclasses.replace(posterior, seen=seen)
+        if streaming:
+            once = {"n_epochs": 1, "retention": 1, "average": False, "validation_fraction": 0, "refine_prior": False}
+            settings = dataclasses.replace(settings, **once)  # type: ignore[arg-type]
+        return Job(posterior, data, settings, streaming)
+
+    def _check(self, X: Any, y: Any, fresh: bool) -> tuple[Settings, Array, Array]:
+        settings = Settings.of(self)
+        flag("warm_start", self.warm_start)
+        whole("checkpoint_every", self.checkpoint_every)
+        if self.distributed and settings.batch_size == 1:
+            raise ValueError("The exact sweep, batch_size=1, cannot be distributed. Use batch_size='auto'.")
+        if y is None:
+            raise ValueError(f"{type(self).__name__} requires y to be passed, but the target y is None.")
+        return settings, self._features(X, reset=fresh), self._targets(y)
+
+    def _check_continuation(self, shape: Shape, settings: Settings) -> None:
+        fitted = self.posterior_
+        for what, before, now in (
+            ("hidden_layer_sizes", fitted.shape.sizes[1:-1], shape.sizes[1:-1]),
+            ("number of targets", fitted.shape.targets, shape.targets),
+            ("likelihood", fitted.shape.likelihood.name.lower(), shape.likelihood.name.lower()),
+            ("n_estimators", len(fitted.mean), settings.n_estimators),
+            ("refine_prior", fitted.factors.numel() > 0, settings.refine_prior),
+        ):
+            if before != now:
+                raise ValueError(
+                    f"The model was fitted with {what} {before}, and cannot go on with {now}. "
+                    "Restore it, or start again with fit and warm_start=False."
+                )
+
+    def _finish(self, result: Result) -> Self:
+        self.posterior_: Posterior = result.posterior
+        self.best_epoch_ = result.best_epoch
+        self.history_ = [*self.history_[-_MAX_HISTORY:], *result.history]
+        return self
+
+    # Predicting.
+
+    def _fitted(self) -> Posterior:
+        if not hasattr(self, "posterior_"):
+            raise NotFittedError(f"This {type(self).__name__} is not fitted yet. Call fit or partial_fit first.")
+        return self.posterior_
+
+    def _features(self, X: Any, reset: bool = False) -> Array:
+        x = arrays.as_array(X, "X")
+        plain = x is X and not reset and not hasattr(self, "feature_names_in_") and x.shape[1] == self.n_features_in_
+        if not plain:  # scikit-learn's check alone takes longer than predicting one row
+            validate_data(self, X, skip_check_array=True, reset=reset)
+        return x
+
+    def _device_for(self, x: Array) -> torch.device:
+        if self.device == "auto" and isinstance(x, Tensor) and x.is_cuda and not backend.missing_library("cuda"):
+            return x.device
+        return backend.resolve_device(self.device)
+
+    def _forward(self, X: Any) -> tuple[Posterior, Iterator[Tensor], arrays.Kind]:
+        """The posterior on the device, and the outputs' moments (2, members, rows, outputs) a block at a time."""
+        fitted, x = self._fitted(), self._features(X)
+        device = self._device_for(x)
+        posterior, (members, _) = fitted.to(device), fitted.mean.shape
+
+        def outputs(rows: slice) -> Tensor:
+            inputs = scaled_inputs(posterior, arrays.read(x, rows, device, "X"))
+            return predict(posterior.stack, Visits([Rows(inputs, inputs, None, 0, len(inputs), -1)] * members))
+
+        size = max(x.shape[1], members * posterior.shape.sizes[-1])
+        return posterior, map(outputs, arrays.blocks(len(x), size, device)), arrays.Kind.of(X, x)
+
+    # Saving.
+
+    def _describe(self) -> dict[str, Any]:
+        parameters = {name: value for name, value in self.get_params().items() if name not in _NOT_SAVED}
+        if not isinstance(self.random_state, numbers.Integral):
+            parameters["random_state"] = None
+        return {
+            "parameters": parameters,
+            "feature_names": getattr(self, "feature_names_in_", None),
+            **{name: getattr(self, f"{name}_") for name in ("history", "best_epoch", "annotations")},
+        }
+
+    def _restore(self, posterior: Posterior, description: dict[str, Any]) -> None:
+        parameters = description["parameters"]
+        if isinstance(sizes := parameters["hidden_layer_sizes"], list):
+            parameters = parameters | {"hidden_layer_sizes": tuple(sizes)}
+        self.set_params(**{name: value for name, value in parameters.items() if name not in _NOT_SAVED})
+        self.posterior_, self.n_features_in_ = posterior, posterior.shape.sizes[0]
+        if description["feature_names"] is not None:
+            self.feature_names_in_ = np.array(description["feature_names"], object)
+        for name in ("history", "best_epoch", "annotations"):
+            setattr(self, f"{name}_", description[name])
+
+    def __copy__(self) -> Self:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle holds CPU tensors, so that it opens on any machine."""
+        state = dict(super().__getstate__())
+        if "posterior_" in state:
+            state["posterior_"] = state["posterior_"].to(torch.device("cpu"))
+        return state
