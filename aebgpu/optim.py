@@ -94,7 +94,7 @@ class ADF(torch.optim.Optimizer):
 
         finite = torch.stack([tensor.isfinite().all() for tensor in checked + [new for _, new in updates]]).all()
         agree = (claimed_rise - rise).abs() <= _AGREEMENT * scale + 1e-9
-        is_finite, agrees, skipped_weights = torch.stack([finite, agree, skipped]).tolist()  # one wait for the GPU
+        is_finite, agrees, skipped_weights = torch.stack([finite, agree, skipped]).tolist()
         if not is_finite:
             self.skipped_steps += 1
             message = "ADF skipped a step whose gradients are not finite; the weights and the noise are unchanged"

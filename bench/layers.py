@@ -61,8 +61,11 @@ def run(options: argparse.Namespace) -> list[Table]:
     try:
         ceilings = _ceilings(device)
         cases = [_Case(shape, device) for shape in (QUICK_SHAPES if options.quick else TARGET_SHAPES + ODD_SHAPES)]
-        both = [row for case in cases for row in case.timings(backward=True)]
-        forward = [row for case in cases for row in case.timings(backward=False)]
+        both, forward = [], []
+        for case in cases:
+            torch.compiler.reset()  # so that the limit on recompiling is never reached
+            both += case.timings(backward=True)
+            forward += case.timings(backward=False)
         memory = [case.memory() for case in cases]
     finally:
         torch.set_float32_matmul_precision(before)
@@ -80,7 +83,7 @@ def run(options: argparse.Namespace) -> list[Table]:
     )
     return [
         Table("Moment layer, forward and backward", f"{setting} {target}", both),
-        Table("Moment layer, forward", "The same layer, with nothing needing a gradient.", forward),
+        Table("Moment layer, forward", "The forward pass alone, keeping what a backward pass needs.", forward),
         Table("Memory kept for the backward pass", "Saved tensors, parameters aside. Target: half of eager's.", memory),
     ]
 
@@ -98,7 +101,6 @@ class _Case:
         self.name = " × ".join(f"{size:,}" for size in shape)
 
     def timings(self, backward: bool) -> list[dict[str, Cell]]:
-        torch.compiler.reset()  # each shape gets code of its own, and the limit on recompiling is never reached
         compiled = torch.compile(eager_layer, fullgraph=True, dynamic=False)
         forwards: dict[str, Call] = {
             "aebgpu": lambda: self.layer(self.x),
@@ -122,9 +124,8 @@ class _Case:
         return {"Rows × in × out": self.name, "aebgpu, MB": ours / 1e6, "Eager, MB": eager / 1e6, "Share": ours / eager}
 
     def _passes(self, forward: Call, backward: bool) -> tuple[Tensor, ...]:
-        with torch.set_grad_enabled(backward):
-            out = tuple(forward())
-        return torch.autograd.grad(out, self.leaves, self.deltas) if backward else out
+        out = tuple(forward())
+        return torch.autograd.grad(out, self.leaves, self.deltas) if backward else tuple(t.detach() for t in out)
 
     def _row(self, times: dict[str, float], backward: bool) -> dict[str, Cell]:
         rows, inputs, units = self.shape

@@ -1,7 +1,8 @@
 """What flows between moment layers."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -61,6 +62,23 @@ class Gaussian:
 
     def __truediv__(self, divisor: Constant) -> "Gaussian":
         return self * (1 / divisor)
+
+    @classmethod
+    def __torch_function__(cls, func: Callable, _types: Any, args: tuple = (), kwargs: Any = None) -> "Gaussian":
+        """`torch.compile` sends arithmetic between a tensor and a Gaussian here, with the tensor first."""
+        if len(args) == 2 and isinstance(args[1], Gaussian) and not kwargs:
+            tensor, gaussian = args
+            if func in (Tensor.add, Tensor.__add__, Tensor.__radd__):
+                return gaussian.__add__(tensor)
+            if func in (Tensor.mul, Tensor.__mul__, Tensor.__rmul__):
+                return gaussian.__mul__(tensor)
+            if func in (Tensor.sub, Tensor.__sub__):
+                return gaussian.__rsub__(tensor)
+            if func is Tensor.__rsub__:
+                return gaussian.__sub__(tensor)
+            if func is Tensor.__rtruediv__:
+                return gaussian.__truediv__(tensor)
+        raise TypeError(f"{func.__name__} does not take a Gaussian: use a layer of aebgpu.nn, or its .mean and .var")
 
 
 @dataclass(frozen=True, eq=False)

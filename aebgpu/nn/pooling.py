@@ -60,7 +60,7 @@ class MaxPool2d(torch.nn.MaxPool2d):
         lowest = torch.finfo(x.mean.dtype).min / 4  # finite, since -inf minus -inf is NaN
         padded = functional.pad(x.mean, margins, value=lowest), functional.pad(x.var, margins)
         rest = (slice(None),) * (-1 - dim)
-        cells = [(..., slice(k * dilation, k * dilation + reach, stride), *rest) for k in range(size)]
+        cells: list[tuple] = [(..., slice(k * dilation, k * dilation + reach, stride), *rest) for k in range(size)]
         return functools.reduce(_maximum, [Gaussian(padded[0][cell], padded[1][cell]) for cell in cells])
 
 

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from aebgpu.kernels.triton import tiles
 from aebgpu.kernels.triton.moments import rectify, rectify_backward
-from aebgpu.kernels.triton.tiles import add_product, pad, rounded, window
+from aebgpu.kernels.triton.tiles import add_product, pad, rounded, variance, window
 
 _STAGE_ROWS, _STAGE_UNITS = 64, 32
 _LEAST_SPLIT = 256  # a shorter stretch of a sum is not worth its own partial result
@@ -40,7 +40,7 @@ def _stage_deltas(
 
     if d_bias is not None:
         d_bias += program // across * 2 * UNITS + units
-        bias_var = tl.exp(tl.load(bias_log_var + units, units < UNITS, 0.0))
+        bias_var = variance(tl.load(bias_log_var + units, units < UNITS, 0.0), PRODUCTS)
         tl.store(d_bias, tl.sum(dm, 0), units < UNITS)
         tl.store(d_bias + UNITS, tl.sum(dv, 0) * bias_var, units < UNITS)
     dm, dv = rounded(dm, PRODUCTS), rounded(dv, PRODUCTS)
@@ -80,7 +80,7 @@ def _factor_gradients(
         if other_var is not None:
             v = tl.load(other_var + corner + step * INPUTS + at, live, 0.0)
             if not OWN_IS_WEIGHT:
-                v = tl.exp(v)
+                v = variance(v, PRODUCTS)
             through_var = add_product(through_var, v, dv, PRODUCTS)
             second_moment += v
         if own_var is not None:
@@ -93,7 +93,7 @@ def _factor_gradients(
     if own_var is not None:
         out += split * size
         if OWN_IS_WEIGHT:
-            by_var *= tl.exp(tl.load(own_var + start + cells, wanted, 0.0))
+            by_var *= variance(tl.load(own_var + start + cells, wanted, 0.0), PRODUCTS)
         tl.store(out + size + cells, by_var, wanted)
 
     by_mean = tl.zeros((LEFT, RIGHT), tl.float32)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from aebgpu.kernels.triton import tiles
 from aebgpu.kernels.triton.moments import rectify
-from aebgpu.kernels.triton.tiles import add_product, pad, rounded, window
+from aebgpu.kernels.triton.tiles import add_product, pad, rounded, variance, window
 
 _STAGE_BLOCK = 32
 
@@ -24,7 +24,7 @@ def _stage_weights(
     feature = (program % across * BLOCK + tl.arange(0, BLOCK))[None, :]
     live = (unit < UNITS) & (feature < INPUTS)
     mean = tl.load(weight + unit * INPUTS + feature, live, 0.0)
-    var = tl.where(live, tl.exp(tl.load(log_var + unit * INPUTS + feature, live, 0.0)), 0.0)
+    var = tl.where(live, variance(tl.load(log_var + unit * INPUTS + feature, live, 0.0), PRODUCTS), 0.0)
 
     staged += unit * UNIT_STRIDE + feature * INPUT_STRIDE
     inside = (unit < pad(UNITS)) & (feature < pad(INPUTS))
@@ -74,7 +74,7 @@ def _linear_forward(
         if bias is not None:
             units = left + tl.arange(0, RIGHT // 2)[None, :]
             m_out += tl.load(bias + units, units < UNITS, 0.0)
-            v_out += tl.exp(tl.load(bias_log_var + units, units < UNITS, 0.0))
+            v_out += variance(tl.load(bias_log_var + units, units < UNITS, 0.0), PRODUCTS)
         start = row * UNITS + left
         cells, wanted = window(LEFT, RIGHT // 2, UNITS, 1, height, UNITS - left)
         if before_relu is not None:

@@ -17,6 +17,7 @@ from torch import Tensor
 class Card(NamedTuple):
     multiprocessors: int
     shared_memory: int
+    """Bytes that one program may ask for, or zero if unknown."""
 
 
 class Tiles(NamedTuple):
@@ -34,7 +35,7 @@ def card(device: torch.device) -> Card:
     if device.type != "cuda":  # Triton's interpreter
         return Card(multiprocessors=4, shared_memory=0)
     properties = torch.cuda.get_device_properties(device)
-    return Card(properties.multi_processor_count, properties.shared_memory_per_block_optin)
+    return Card(properties.multi_processor_count, getattr(properties, "shared_memory_per_block_optin", 0))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -45,7 +46,8 @@ def choose(left: int, right: int, splits: int, products: str, gpu: Card) -> Tile
         return Tiles(64, narrow, 16, num_warps=4, num_stages=3)
     enough = 3 * count(left, 128) * count(right, 128) * splits >= 2 * gpu.multiprocessors
     if enough and min(left, right) > 64 and gpu.shared_memory >= 200 * 1024:
-        return Tiles(128, 128, 32, num_warps=8, num_stages=3)
+        # With more than two tensor-core instructions to a step, Triton 3.6 leaves each waiting for the last.
+        return Tiles(128, 128, 32, 8, 4) if products == "bf16" else Tiles(128, 128, 16, 8, 6)
     return Tiles(64, narrow, 32, num_warps=4, num_stages=3)
 
 
@@ -77,6 +79,17 @@ def window(
     """A tile's offsets from its corner, given two strides, and which of them lie within height × width."""
     i, j = tl.arange(0, HEIGHT)[:, None], tl.arange(0, WIDTH)[None, :]
     return i.to(tl.int64) * down + j.to(tl.int64) * across, (i < height) & (j < width)
+
+
+@triton.jit
+def variance(log_var: tl.tensor, PRODUCTS: tl.constexpr) -> tl.tensor:
+    """The GPU's fast exponential loses digits as its argument grows, so full precision takes out a power of two."""
+    if PRODUCTS == "ieee":
+        power = tl.floor(tl.maximum(log_var, -100.0) * 1.4426950408889634)
+        var = tl.exp2(power) * tl.exp(log_var - power * 0.693359375 + power * 2.12194440e-4)  # log 2, in two parts
+    else:
+        var = tl.exp(log_var)
+    return var
 
 
 @triton.jit

@@ -153,6 +153,7 @@ def test_gaussians_add_and_scale():
         (lambda: nn.Gaussian(torch.ones(2), torch.ones(3)), ValueError, r"\(2,\).*\(3,\)"),
         (lambda: nn.Gaussian(torch.ones(2), torch.ones(2).double()), TypeError, "float32.*float64"),
         (lambda: nn.Gaussian(torch.ones(2), 1.0), TypeError, "two tensors"),
+        (lambda: torch.nn.Tanh()(gaussian(2)), TypeError, "tanh does not take a Gaussian"),
         (lambda: gaussian(2) * gaussian(2), TypeError, "another Gaussian"),
         (lambda: nn.MaxPool2d(2, return_indices=True)(torch.ones(1, 2, 2)), ValueError, "return_indices"),
     ],

@@ -48,6 +48,14 @@ def test_compiles_as_one_graph_for_any_batch_size(device):
         assert_close(passes(compiled, x), passes(net, x))
 
 
+def test_arithmetic_with_tensors_compiles():
+    def mix(t, g):
+        return t - t * (t + g * 2) + (g - t) / t + (1 - g) * t + (-g + t)
+
+    t, g = gaussian(3).var, gaussian(3)
+    assert_close([*torch.compile(mix, fullgraph=True, backend="eager")(t, g)], [*mix(t, g)])
+
+
 def test_operators_keep_their_declarations(device):
     mean, var = gaussian(3, 5, dtype=torch.float32, device=device)
     weights = [parameter.detach() for parameter in nn.Linear(5, 5, device=device).parameters()]
