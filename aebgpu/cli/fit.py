@@ -1,7 +1,6 @@
 """`aebgpu fit`: train a model on a table."""
 
 import argparse
-import re
 import time
 from typing import Any
 
@@ -17,8 +16,6 @@ from aebgpu.cli.schema import Schema
 from aebgpu.cli.tables import open_table
 
 Examples = tuple[np.ndarray, np.ndarray]
-
-_TOTAL = re.compile(r"((grand )?totals?|sum):?", re.IGNORECASE)
 
 
 def run(options: argparse.Namespace) -> None:
@@ -43,7 +40,6 @@ def read_examples(options: argparse.Namespace) -> tuple[Schema, Examples, Exampl
     rows = Rows.read(table, as_text + targets if options.task == "classification" else as_text)
     header = "with" if table.has_header else "without"
     print(f"Read {count(len(rows), 'row')} and {count(len(table.names), 'column')}, {header} a header.", flush=True)
-    _refuse_totals(rows)
 
     training, held_out = _split(rows.with_targets(targets), options)
     features = [position for position in range(len(table.names)) if position not in targets + dropped]
@@ -51,14 +47,6 @@ def read_examples(options: argparse.Namespace) -> tuple[Schema, Examples, Exampl
     print(_describe(schema), flush=True)
     examples = schema.inputs(training), schema.outputs(training)
     return schema, examples, encode_test_rows(schema, held_out) if len(held_out) else None
-
-
-def _refuse_totals(rows: Rows) -> None:
-    """A spreadsheet's row of sums would train as one enormous outlier."""
-    for position, value in enumerate(rows.frame.iloc[-1]):
-        if isinstance(value, str) and _TOTAL.fullmatch(value.strip()) and (rows.frame[position] == value).sum() == 1:
-            place = rows.place(len(rows) - 1, position)
-            raise ValueError(f"{place}: {quoted(value)} marks a row of totals. Remove that row.")
 
 
 def _split(rows: Rows, options: argparse.Namespace) -> tuple[Rows, Rows]:

@@ -12,6 +12,9 @@ import torch
 from aebgpu import ops
 from aebgpu.ops import backend
 
+_NAMES = {"layer_support": "moment layers"}
+"""For modules that are not named after their operation."""
+
 
 def run(options: argparse.Namespace) -> None:
     versions = (f"{name} {metadata.version(name)}" for name in ("aebgpu", "torch", "numba", "scikit-learn"))
@@ -23,7 +26,7 @@ def run(options: argparse.Namespace) -> None:
         kernels = getattr(importlib.import_module(f"{ops.__name__}.{module.name}"), "KERNELS", None)
         if kernels is not None:
             choice = backend.choose(kernels, device, torch.float32)
-            print(f"{module.name:<16}{choice.backend:<9}{choice.reason}")
+            print(f"{_NAMES.get(module.name, module.name):<16}{choice.backend:<9}{choice.reason}")
 
 
 def _describe(device: torch.device, request: str) -> str:

@@ -31,7 +31,9 @@ def write_table(frame: pd.DataFrame, path: Path | None) -> None:
         raise ValueError(f"Cannot write {path} in that format. End its name in .csv, .tsv or .parquet.")
     with replacing(path) as draft:
         if suffixes[-1:] in ([".parquet"], [".pq"]):
-            frame.to_parquet(draft, index=False)
+            import pyarrow.parquet
+
+            pyarrow.parquet.write_table(pyarrow.Table.from_pandas(frame), draft)
         else:
             _inert(frame).to_csv(draft, index=False, sep="\t" if ".tsv" in suffixes else ",")
 

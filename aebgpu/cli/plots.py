@@ -45,7 +45,7 @@ def _draw_regression(axes: np.ndarray, distribution: Any, y: np.ndarray, names: 
     for ((left, right), name, actual, mean, std), coverage in zip(panels, coverages, strict=False):
         left.errorbar(actual, mean, std, fmt=".", markersize=4, elinewidth=0.5, ecolor="#1f77b440")
         left.axline((mean[0], mean[0]), slope=1, color="grey", linestyle="--")
-        left.set(title=name, xlabel="Actual", ylabel="Predicted, ± one standard deviation")
+        left.set(title=f"Target {name}", xlabel="Actual", ylabel="Predicted, ± one standard deviation")
         _draw_calibration(right, _LEVELS, coverage, "Probability of the interval", "Share of rows inside it")
 
 

@@ -12,6 +12,7 @@ from aebgpu.cli.notation import MISSING, is_number, tidy, to_number
 from aebgpu.cli.tables import Table
 
 _WHOLE_NUMBER = re.compile(r"^(-?\d+)\.0$")
+_TOTAL = re.compile(r" *((grand )?totals?|sum):? *", re.IGNORECASE)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,6 +63,7 @@ class Rows:
 
     def with_targets(self, positions: list[int]) -> Self:
         """The rows that have every target. The others are counted aloud."""
+        self._refuse_totals()
         lacks = np.any([self.is_missing(position) for position in positions], axis=0)
         if lacks.all():
             raise ValueError(f"{self.table.path} has no row with a target.")
@@ -69,6 +71,13 @@ class Rows:
             first = self.table.place(self.index[lacks.argmax()])
             note(f"Left out {count(lacks.sum(), 'row')} without a target, the first at {first}.")
         return self[~lacks]
+
+    def _refuse_totals(self) -> None:
+        """A spreadsheet's row of sums would count as one enormous outlier."""
+        for position, value in enumerate(self.frame.iloc[self.index[-1]]):
+            if isinstance(value, str) and _TOTAL.fullmatch(value) and (self.frame[position] == value).sum() == 1:
+                place = self.place(len(self) - 1, position)
+                raise ValueError(f"{place}: {quoted(value)} marks a row of totals. Remove that row.")
 
     def _parse(self, position: int) -> tuple[np.ndarray, np.ndarray]:
         """Each value as a number or NaN, and whether it is text."""

@@ -52,8 +52,8 @@ class Schema:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
-        columns = {part: [Column(**column) for column in stored[part]] for part in ("features", "targets")}
-        return cls(**stored | columns)
+        features, targets = ([Column(**column) for column in stored[part]] for part in ("features", "targets"))
+        return cls(features, targets, stored["n_columns"], stored["has_header"])
 
     def to_json(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
