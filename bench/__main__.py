@@ -10,7 +10,21 @@ from pathlib import Path
 from aebgpu.ops.backend import resolve_device
 from bench import report
 
-BENCHMARKS = ("all", "calls", "eigh", "layers", "mnist", "penalty", "sarcos", "sweep", "tasks", "uci", "year")
+BENCHMARKS = (
+    "all",
+    "calls",
+    "cli",
+    "eigh",
+    "layers",
+    "mnist",
+    "penalty",
+    "rivals",
+    "sarcos",
+    "sweep",
+    "tasks",
+    "uci",
+    "year",
+)
 
 
 def main(arguments: list[str]) -> None:
