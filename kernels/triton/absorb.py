@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from aebgpu.kernels.triton.network import add_dot, derivative_along
+from aebgpu.kernels.triton.network import add_dot, derivative_along, thin_slope
 from aebgpu.kernels.triton.plan import Plan, layer_at
 from aebgpu.kernels.triton.tiles import count
 from aebgpu.kernels.triton.workspace import ROWS, WEIGHT_PLANES, Workspace, own, own_rows
@@ -25,38 +25,67 @@ def _stretch(size: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _sum_block(
-    work: Workspace, capacity: tl.tensor, start: tl.tensor, stop: tl.tensor, LAYER: tl.constexpr, PLAN: tl.constexpr
-) -> None:
+def _sum_products(
+    mean: tl.tensor, deltas: tl.tensor, inputs: tl.tensor, has_unit: tl.tensor, has_feature: tl.tensor,
+    tiles: tl.tensor, LAYER: tl.constexpr, PLAN: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """`ops.network.weight_sums`, over `tiles` of rows. `deltas` and `inputs` point into the first row's record."""
+    row = tl.arange(0, ROWS) * PLAN.record
+    slope, curvature = tl.zeros_like(mean), tl.zeros_like(mean)
+    through_var, cross, square = tl.zeros_like(mean), tl.zeros_like(mean), tl.zeros_like(mean)
+    for _ in range(tiles):
+        d_mean = tl.load(deltas + row[None, :], has_unit, 0.0)
+        d_var = tl.load(deltas + LAYER.width + row[None, :], has_unit, 0.0)
+        z = tl.load(inputs + row[:, None], has_feature, 0.0)
+        slope = add_dot(slope, d_mean, z, PLAN)
+        curvature = add_dot(curvature, d_mean * d_mean - 2 * d_var, z * z, PLAN)
+        if not LAYER.is_first:
+            z_var = tl.load(inputs + LAYER.depth + row[:, None], has_feature, 0.0)
+            through_var = add_dot(through_var, d_var, z_var, PLAN)
+            cross = add_dot(cross, d_mean * d_var, z * z_var, PLAN)
+            square = add_dot(square, d_var * d_var, z_var * z_var, PLAN)
+        deltas += ROWS * PLAN.record
+        inputs += ROWS * PLAN.record
+    if not LAYER.is_first:
+        slope += 2 * mean * through_var
+        curvature += 4 * mean * (cross + mean * square) - 2 * through_var
+    return slope, curvature
+
+
+@triton.jit
+def _sum_thin(
+    mean: tl.tensor, deltas: tl.tensor, inputs: tl.tensor, has_feature: tl.tensor, tiles: tl.tensor,
+    LAYER: tl.constexpr, PLAN: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """`_sum_products` for one output, row by row."""
+    row = tl.arange(0, ROWS)[:, None] * PLAN.record
+    slope = tl.zeros((ROWS, mean.shape[1]), tl.float32)
+    curvature = tl.zeros_like(slope)
+    for _ in tl.range(tiles, num_stages=3):
+        d_mean, d_var = tl.load(deltas + row), tl.load(deltas + LAYER.width + row)
+        z, z_var = tl.load(inputs + row, has_feature, 0.0), tl.load(inputs + LAYER.depth + row, has_feature, 0.0)
+        g = thin_slope(mean, z, z_var, d_mean, d_var)
+        slope += g
+        curvature += g * g - 2 * d_var * (z * z + z_var)
+        deltas += ROWS * PLAN.record
+        inputs += ROWS * PLAN.record
+    return tl.sum(slope, 0, keep_dims=True), tl.sum(curvature, 0, keep_dims=True)
+
+
+@triton.jit
+def _sum_block(work: Workspace, record: tl.tensor, tiles: tl.tensor, LAYER: tl.constexpr, PLAN: tl.constexpr) -> None:
     block, across = tl.program_id(0) - LAYER.first_block, tl.cdiv(LAYER.depth, LAYER.block_inputs)
     unit = block // across * LAYER.block_units + tl.arange(0, LAYER.block_units)[:, None]
     feature = block % across * LAYER.block_inputs + tl.arange(0, LAYER.block_inputs)[None, :]
     has_unit, has_feature = unit < LAYER.width, feature < LAYER.depth
-
-    slope = tl.zeros((unit.shape[0], feature.shape[1]), tl.float32)
-    curvature, through_var = tl.zeros_like(slope), tl.zeros_like(slope)
-    cross, square = tl.zeros_like(slope), tl.zeros_like(slope)
-    tl.assume(start < stop)
-    for first in range(start, stop, ROWS):
-        records, row = own_rows(work.records, first, capacity, PLAN.record), tl.arange(0, ROWS) * PLAN.record
-        deltas = records + (row[None, :] + LAYER.planes + 2 * LAYER.width + unit)
-        inputs = records + (row[:, None] + LAYER.source + feature)
-        d_mean, d_var = tl.load(deltas, has_unit, 0.0), tl.load(deltas + LAYER.width, has_unit, 0.0)
-        z = tl.load(inputs, has_feature, 0.0)
-        slope = add_dot(slope, d_mean, z, PLAN)
-        curvature = add_dot(curvature, d_mean * d_mean - 2 * d_var, z * z, PLAN)
-        if not LAYER.is_first:
-            z_var = tl.load(inputs + LAYER.depth, has_feature, 0.0)
-            through_var = add_dot(through_var, d_var, z_var, PLAN)
-            cross = add_dot(cross, d_mean * d_var, z * z_var, PLAN)
-            square = add_dot(square, d_var * d_var, z_var * z_var, PLAN)
-
     at, inside = LAYER.weights + unit * LAYER.depth + feature, has_unit & has_feature
-    if not LAYER.is_first:
-        mean = tl.load(own(work.weights, WEIGHT_PLANES * PLAN.plane) + at, inside, 0.0)
-        slope += 2 * mean * through_var
-        curvature += 4 * mean * (cross + mean * square) - 2 * through_var
-    part = own_rows(work.parts, tl.program_id(1), PLAN.splits, 2 * PLAN.plane)
+    mean = tl.load(own(work.weights, WEIGHT_PLANES * PLAN.plane) + at, inside, 0.0)
+    deltas, inputs = record + LAYER.planes + 2 * LAYER.width + unit, record + LAYER.source + feature
+    if LAYER.is_thin:
+        slope, curvature = _sum_thin(mean, deltas, inputs, has_feature, tiles, LAYER, PLAN)
+    else:
+        slope, curvature = _sum_products(mean, deltas, inputs, has_unit, has_feature, tiles, LAYER, PLAN)
+    part = own_rows(work.parts, tl.program_id(1), tl.num_programs(1), 2 * PLAN.plane)
     tl.store(part + at, slope, inside)
     tl.store(part + PLAN.plane + at, curvature, inside)
 
@@ -66,11 +95,14 @@ def _sum_parts(work: Workspace, capacity: tl.tensor, PLAN: tl.constexpr) -> None
     """Each program sums one block of some layer's weights over one stretch of rows."""
     size, block = tl.load(own(work.counts, 1)), tl.program_id(0)
     start = tl.program_id(1) * _stretch(size, PLAN)
-    stop = tl.minimum(start + _stretch(size, PLAN), size)
+    if start >= size:
+        return
+    tiles = tl.cdiv(tl.minimum(size - start, _stretch(size, PLAN)), ROWS)
+    tl.assume(tiles > 0)  # a path around the loops would make ptxas run the tensor-core instructions one at a time
     for i in tl.static_range(len(PLAN.layers)):
         first = PLAN.layers[i].first_block
-        if (start < stop) & (block >= first) & (block < first + PLAN.layers[i].blocks):
-            _sum_block(work, capacity, start, stop, layer_at(PLAN, i), PLAN)
+        if (block >= first) & (block < first + PLAN.layers[i].blocks):
+            _sum_block(work, own_rows(work.records, start, capacity, PLAN.record), tiles, layer_at(PLAN, i), PLAN)
 
 
 @triton.jit
@@ -104,7 +136,7 @@ def _propose(work: Workspace, capacity: tl.tensor, ADD_PARTS: tl.constexpr, PLAN
     var = tl.load(weights + PLAN.plane, inside, 0.0)
     if ADD_PARTS:
         slope, curvature, stretch = tl.zeros_like(var), tl.zeros_like(var), _stretch(size, PLAN)
-        parts = own(work.parts, PLAN.splits * 2 * PLAN.plane) + at
+        parts = own_rows(work.parts, 0, tl.minimum(capacity // ROWS, PLAN.splits), 2 * PLAN.plane) + at
         SPLITS: tl.constexpr = PLAN.splits
         for split in tl.static_range(SPLITS):
             used = at < tl.where(split * stretch < size, PLAN.plane, 0)
@@ -194,7 +226,7 @@ def absorb(work: Workspace, plan: Plan, combine: Callable[[Tensor], None] | None
     """Update the weights and the noise from the records that `observe` left."""
     networks, capacity, _ = work.records.shape
     elementwise = count(plan.plane, _WEIGHTS.value) + 1, 1, networks
-    _sum_parts[plan.blocks, plan.splits, networks](work, capacity, plan, num_warps=4, num_stages=2)
+    _sum_parts[plan.blocks, work.parts.shape[1], networks](work, capacity, plan, num_warps=4, num_stages=3)
     _propose[elementwise](work, capacity, True, plan)
     if combine:
         combine(work.sums)

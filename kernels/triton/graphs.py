@@ -10,7 +10,7 @@ _CAPTURING = threading.Lock()  # torch supports one capture at a time
 
 
 class Repeater:
-    """Runs `step` on the current device and stream. It must launch the same kernels every time, and allocate nothing."""
+    """Runs `step` on the current device and stream. It must always launch the same kernels and allocate nothing."""
 
     def __init__(self, step: Callable[[], None]) -> None:
         self._step = step

@@ -74,7 +74,9 @@ def _row_sum(tile: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _softmax(y: tl.tensor, mean: tl.tensor, var: tl.tensor, column: tl.tensor, real: tl.tensor) -> tuple[tl.tensor, ...]:
+def _softmax(
+    y: tl.tensor, mean: tl.tensor, var: tl.tensor, column: tl.tensor, real: tl.tensor
+) -> tuple[tl.tensor, ...]:
     true = column == y.to(tl.int32)
     scale = tl.where(true, 0.0, tl.rsqrt(1 + 0.39269908169872414 * (var + _row_sum(tl.where(true, var, 0.0)))))
     margin = tl.where(real, (mean - _row_sum(tl.where(true, mean, 0.0))) * scale, -float("inf"))

@@ -53,6 +53,7 @@ def _run_group(
     user = threading.get_ident(), torch.cuda.current_stream() if device.type == "cuda" else None
     work, repeater = _prepare(plan, len(bounds), capacity, device, user)
     state = [*matrices(plan, stack, work.weights), (stack.noise, work.noise[:, : plan.noises])]
+    work.weights.zero_()  # a NaN in an earlier call would have reached the padding
     for original, copy in [*state, (table, work.table)]:
         copy.copy_(original)
     bounds = upload(bounds.T.contiguous(), device)

@@ -22,6 +22,7 @@ from aebgpu.kernels.stack import Shape, Stack
 from aebgpu.kernels.triton.tiles import count, padded
 
 _MOST_UNITS = 128  # in a tile of a pass over rows
+_MOST_THIN_OUTPUTS = 4
 _PROGRAMS_TO_SUM = 256  # enough to occupy a large card
 _MOST_SPLITS = 16
 
@@ -42,6 +43,10 @@ class Layer:
     """Where its own four planes start in a record."""
     is_first: bool
     is_last: bool
+    is_thin: bool
+    """A few outputs of one tile of hidden units. They go one by one, as tensor cores would multiply mostly padding."""
+    span: int
+    """The depth, rounded up to a power of two."""
     tile: int
     """The units that a program handles at once in a pass over rows."""
     block_units: int
@@ -73,8 +78,9 @@ class Plan:
 
     @property
     def options(self) -> dict[str, int]:
-        """For the launch of a pass over rows: one warp for 16 units, in whole groups of four."""
-        return {"num_warps": max(4, *(layer.tile // 16 for layer in self.layers)), "num_stages": 3}
+        """For the launch of a pass over rows: a warp for 16 units, and few enough registers for two programs."""
+        warps = max(4, *(layer.tile // 16 for layer in self.layers))
+        return {"num_warps": warps, "num_stages": 3, "maxnreg": min(1024 // warps, 255)}
 
 
 @triton.constexpr_function
@@ -90,16 +96,15 @@ def plan_for(shape: Shape) -> Plan:
 @functools.lru_cache(maxsize=64)
 def _lay_out(shape: Shape, precision: str) -> Plan:
     layers, weights, source, planes, blocks = list[Layer](), 0, 0, padded(shape.sizes[0] + 1), 0
-    for inputs, units in itertools.pairwise(shape.sizes):
-        is_last = len(layers) == len(shape.sizes) - 2
-        depth, width = padded(inputs + 1), padded(units + (not is_last))
-        tile = min(triton.next_power_of_2(width), _MOST_UNITS)
-        block_units, block_inputs = min(tile, 64), min(triton.next_power_of_2(depth), 32)
-        own_blocks = count(width, block_units) * count(depth, block_inputs)
-        places = depth, width, weights, source, planes
-        layers.append(
-            Layer(inputs, units, *places, not layers, is_last, tile, block_units, block_inputs, blocks, own_blocks)
-        )
+    for index, (inputs, units) in enumerate(itertools.pairwise(shape.sizes)):
+        is_first, is_last = index == 0, index == len(shape.sizes) - 2
+        depth, width = padded(inputs + 1), padded(units if is_last else units + 1)
+        is_thin = is_last and not is_first and units <= _MOST_THIN_OUTPUTS and depth <= _MOST_UNITS
+        span, tile = triton.next_power_of_2(depth), min(triton.next_power_of_2(width), _MOST_UNITS)
+        block = 1 if is_thin else min(tile, 64), min(span, 32)
+        own_blocks = count(units if is_thin else width, block[0]) * count(depth, block[1])
+        sizes, places = (inputs, units, depth, width), (weights, source, planes)
+        layers.append(Layer(*sizes, *places, is_first, is_last, is_thin, span, tile, *block, blocks, own_blocks))
         weights, source, planes, blocks = weights + width * depth, planes, planes + 4 * width, blocks + own_blocks
     return Plan(
         layers=tuple(layers),

@@ -6,24 +6,25 @@ import triton.language as tl
 from torch import Tensor
 
 from aebgpu.kernels.stack import Stack, Visits
-from aebgpu.kernels.triton import network, visits
+from aebgpu.kernels.triton import network
 from aebgpu.kernels.triton.plan import layer_at, matrices, plan_for
 from aebgpu.kernels.triton.tiles import card, count
+from aebgpu.kernels.triton.visits import COUNT, FIELDS, row_at
 
-_ROWS = tl.constexpr(64)
-_FEW_OUTPUTS = 8  # up to here, a sum over the units for each output costs less than a trip through memory
+_REGISTER_ROWS, _RECORD_ROWS = tl.constexpr(64), tl.constexpr(32)  # in a tile of each kernel
 
 
 @triton.jit
 def _start(
-    job: tl.tensor, table: tl.tensor, weights: tl.tensor, out: tl.tensor, rows: tl.tensor, PLAN: tl.constexpr
-) -> tuple[tl.tensor, ...]:
+    job: tl.tensor, table: tl.tensor, weights: tl.tensor, out: tl.tensor, rows: tl.tensor, ROWS: tl.constexpr,
+    PLAN: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
     """A job is one tile of one network's rows: pointers to its weights, inputs and output means, and its live rows."""
-    tiles = tl.cdiv(rows, _ROWS)
-    index, position = job // tiles, job % tiles * _ROWS + tl.arange(0, _ROWS)
-    visit = table + index * visits.FIELDS
-    live = position < tl.load(visit + visits.COUNT)
-    x = network.locate(visit, visits.row_at(visit, tl.where(live, position, 0)), PLAN)
+    tiles = tl.cdiv(rows, ROWS)
+    index, position = job // tiles, job % tiles * ROWS + tl.arange(0, ROWS)
+    visit = table + index * FIELDS
+    live = position < tl.load(visit + COUNT)
+    x = network.locate(visit, row_at(visit, tl.where(live, position, 0)), PLAN)
     out += (index * rows + position) * PLAN.layers[-1].units
     return weights + index * 2 * PLAN.plane, x, out[None, :], live[None, :]
 
@@ -33,19 +34,18 @@ def _predict_in_registers(
     table: tl.tensor, all_weights: tl.tensor, all_out: tl.tensor, rows: tl.int64, to_variances: tl.int64,
     HIDDEN: tl.constexpr, LAST: tl.constexpr, PLAN: tl.constexpr,
 ) -> None:  # fmt: skip
-    """For one hidden layer of one tile, and few outputs."""
-    weights, x, out, live = _start(tl.program_id(0).to(tl.int64), table, all_weights, all_out, rows, PLAN)
+    """For one hidden layer under a thin one."""
+    job = tl.program_id(0).to(tl.int64)
+    weights, x, out, live = _start(job, table, all_weights, all_out, rows, _REGISTER_ROWS, PLAN)
     if tl.max(live.to(tl.int32)) == 0:
         return
     unit = network.tile_of_units(0, HIDDEN)
     mean, var = network.linear(weights, x, unit, HIDDEN, PLAN, True)
     z, z_var, _cdf, _density = network.activate(mean, var, unit, HIDDEN)
-    for k in range(LAST.units):
-        at, inside = weights + LAST.weights + k * LAST.depth + unit, unit < LAST.depth
-        weight_mean, weight_var = tl.load(at, inside, 0.0), tl.load(at + PLAN.plane, inside, 0.0)
-        spread = weight_var * z * z + (weight_mean * weight_mean + weight_var) * z_var
-        tl.store(out + k, tl.sum(weight_mean * z, 0, keep_dims=True), live)
-        tl.store(out + to_variances + k, tl.sum(spread, 0, keep_dims=True), live)
+    for output in range(LAST.units):
+        out_mean, out_var = network.thin_linear(weights, z, z_var, output, LAST, PLAN)
+        tl.store(out + output, out_mean, live)
+        tl.store(out + to_variances + output, out_var, live)
 
 
 @triton.jit(do_not_specialize=["rows", "to_variances", "jobs"])
@@ -55,9 +55,9 @@ def _predict_through_records(
 ) -> None:  # fmt: skip
     """For any shape. Each program takes job after job through one tile of records, which so stays in the cache."""
     job = tl.program_id(0).to(tl.int64)
-    records = all_records + (job * _ROWS + tl.arange(0, _ROWS)[None, :]) * PLAN.record
+    records = all_records + (job * _RECORD_ROWS + tl.arange(0, _RECORD_ROWS)[None, :]) * PLAN.record
     while job < jobs:
-        weights, x, out, live = _start(job, table, all_weights, all_out, rows, PLAN)
+        weights, x, out, live = _start(job, table, all_weights, all_out, rows, _RECORD_ROWS, PLAN)
         if tl.max(live.to(tl.int32)) > 0:
             network.gather(x, records, layer_at(PLAN, 0))
             tl.debug_barrier()
@@ -73,17 +73,19 @@ def _predict_through_records(
         job += tl.num_programs(0)
 
 
-def predict(stack: Stack, visited: Visits, out: Tensor) -> None:
+def predict(stack: Stack, visits: Visits, out: Tensor) -> None:
     """`out` is contiguous, and the rows are taken in order."""
-    plan, (_, networks, rows, outputs) = plan_for(stack.shape), out.shape
+    plan, (_, networks, rows, _) = plan_for(stack.shape), out.shape
     weights = stack.mean.new_zeros(networks, 2, plan.plane)
     for original, copy in matrices(plan, stack, weights):
         copy.copy_(original)
-    jobs, shared = networks * count(rows, _ROWS.value), (visited.table, weights, out, rows, out[0].numel())
+    shared = visits.table, weights, out, rows, out[0].numel()
     with torch.cuda.device_of(out):
-        if len(plan.layers) == 2 and plan.tiles == 1 and outputs <= _FEW_OUTPUTS:
+        if len(plan.layers) == 2 and plan.layers[1].is_thin:
+            jobs = networks * count(rows, _REGISTER_ROWS.value)
             _predict_in_registers[(jobs,)](*shared, *plan.layers, plan, **plan.options)
         else:
+            jobs = networks * count(rows, _RECORD_ROWS.value)
             programs = min(jobs, 2 * card(out.device).multiprocessors)
-            records = out.new_empty(programs, _ROWS.value, plan.record)
+            records = out.new_empty(programs, _RECORD_ROWS.value, plan.record)
             _predict_through_records[(programs,)](*shared, records, jobs, plan.layers[-1], plan, **plan.options)

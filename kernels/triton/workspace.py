@@ -45,7 +45,7 @@ class Workspace(NamedTuple):
 
 
 def allocate(plan: Plan, networks: int, capacity: int, device: torch.device) -> Workspace:
-    """Room for batches of up to `capacity` rows, a multiple of `ROWS`."""
+    """Room for batches of up to `capacity` rows, a multiple of `ROWS`. What belongs to padded outputs stays zero."""
 
     def empty(*size: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.empty(networks, *size, dtype=dtype, device=device)
@@ -54,13 +54,13 @@ def allocate(plan: Plan, networks: int, capacity: int, device: torch.device) -> 
         cursor=torch.empty(2, dtype=torch.int64, device=device),
         table=empty(visits.FIELDS.value, dtype=torch.int64),
         counts=empty(dtype=torch.int32),
-        weights=empty(WEIGHT_PLANES.value, plan.plane).zero_(),
+        weights=empty(WEIGHT_PLANES.value, plan.plane),
         noise=empty(plan.targets, 2, dtype=torch.float64).fill_(2),  # finite for a likelihood without noise
         chosen=empty(capacity, dtype=torch.int64),
-        records=empty(capacity, plan.record).zero_(),  # nothing writes the derivatives by the padded outputs
+        records=empty(capacity, plan.record).zero_(),
         stiffness=empty(capacity),
         changes=empty(capacity, plan.tiles),
-        parts=empty(plan.splits, 2, plan.plane),
+        parts=empty(min(plan.splits, capacity // ROWS.value), 2, plan.plane).zero_(),
         tallies=empty(capacity // ROWS.value, 2, plan.columns),
         sums=empty(2, plan.plane + plan.columns).flatten(),
         gains=empty(2),

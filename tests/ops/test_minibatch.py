@@ -6,7 +6,7 @@ from aebgpu.kernels.stack import Visits
 from aebgpu.ops import minibatch, network, predict
 from tests.networks import ODD_SHAPES, assert_same_state, name, problem, shapes
 
-BACKENDS = ["numba"]
+BACKENDS = ["numba", "triton"]
 BOUNDS = torch.tensor([[2, 3, 20, 170], [0, 16, 16, 49], [0, 0, 0, 0]])
 
 

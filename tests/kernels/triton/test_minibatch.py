@@ -1,0 +1,225 @@
+"""What is particular to the Triton minibatch and prediction kernels. `tests/ops/test_minibatch.py` has the rest."""
+
+import gc
+import threading
+import weakref
+from unittest import mock
+
+import pytest
+import torch
+
+from aebgpu.kernels.stack import Likelihood, Shape, Stack, Visits
+from aebgpu.kernels.triton.graphs import Repeater
+from aebgpu.ops import minibatch, predict
+from tests.networks import ODD_SHAPES, assert_same_state, name, problem
+from tests.tritonaot import SHARED_MEMORY_LIMITS, compile_launches
+
+SMALL = ODD_SHAPES[0]
+YEAR = Shape((90, 100, 2), Likelihood.HETEROSCEDASTIC)
+WIDE = Shape((3, 130, 5), Likelihood.SOFTMAX)
+LARGE = [
+    YEAR,
+    Shape((90, 100, 100, 1), Likelihood.GAUSSIAN),
+    Shape((784, 400, 400, 10), Likelihood.SOFTMAX),
+    Shape((20, 1100, 1024), Likelihood.GAUSSIAN),
+]
+
+
+@pytest.fixture
+def device(use_backend):
+    pytest.importorskip("aebgpu.kernels.triton.minibatch").release_memory()
+    return use_backend("triton")
+
+
+def trained(shape, bounds, turns=1, alone=None, **options):
+    """With `alone`, only that network of the same problem, and without its empty steps."""
+    stack, visits = problem(shape, bounds[:, -1].tolist(), **options)
+    if alone is not None:
+        stack, visits, bounds = member(stack, alone), Visits([visits.rows[alone]]), bounds[alone].unique()[None]
+    for turn in range(turns):
+        minibatch.minibatch(stack, visits, turn, bounds)
+    return stack
+
+
+def in_order(visits):
+    return Visits([rows._replace(seed=-1) for rows in visits.rows])
+
+
+def assert_identical(stack, other):
+    assert all(map(torch.equal, stack[1:], other[1:]))
+
+
+def member(stack, index):
+    return Stack(stack.shape, *(tensor[index : index + 1] for tensor in stack[1:]))
+
+
+@pytest.mark.usefixtures("poisoned_memory")
+@pytest.mark.parametrize(
+    ("shape", "rows"),
+    [(WIDE, 33), (Shape((130, 3, 130), Likelihood.HETEROSCEDASTIC), 3), (SMALL, 545)],
+    ids=["several tiles of units", "many inputs and outputs", "several tiles in a part"],
+)
+def test_large_sizes(device, shape, rows):
+    bounds = torch.tensor([[0, rows]])
+    assert_same_state(trained(shape, bounds, device=device), trained(shape, bounds, dtype=torch.float64), 1e-5)
+
+
+@pytest.mark.usefixtures("poisoned_memory")
+@pytest.mark.parametrize(
+    ("shape", "rows"), [(WIDE, 70), *(pytest.param(shape, 9001, marks=pytest.mark.gpu) for shape in LARGE)]
+)
+def test_wide_prediction(device, shape, rows):
+    def outputs(**options):
+        stack, visits = problem(shape, [rows, 5], **options)
+        return predict.predict(stack, in_order(visits)).cpu().double()
+
+    for out, exact in zip(outputs(device=device), outputs(dtype=torch.float64), strict=True):
+        assert (out - exact).abs().max() <= 2e-5 * exact.abs().max()
+
+
+def test_precision_follows_torch(device):
+    bounds = torch.tensor([[0, 20]])
+    precise = trained(SMALL, bounds, device=device)
+    torch.set_float32_matmul_precision("high")
+    try:
+        rough = trained(SMALL, bounds, device=device)
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert not torch.equal(rough.mean, precise.mean)
+    assert_same_state(rough, trained(SMALL, bounds, dtype=torch.float64), 1e-3)
+
+
+def test_a_network_does_not_depend_on_its_company(device, monkeypatch):
+    bounds = torch.tensor([[0, 20, 20], [0, 3, 40]])
+    together = trained(SMALL, bounds, device=device)
+    assert_identical(member(together, 0), trained(SMALL, bounds, alone=0, device=device))
+    monkeypatch.setattr("aebgpu.kernels.triton.minibatch._WORKSPACE_BYTES", 1)
+    assert_identical(together, trained(SMALL, bounds, device=device))
+
+
+@pytest.mark.filterwarnings("ignore:invalid value")
+def test_a_call_leaves_nothing_behind(device):
+    bounds = torch.tensor([[0, 5]])
+    clean = trained(SMALL, bounds, device=device)
+    stack, visits = problem(SMALL, [5], device)
+    visits.rows[0].y.fill_(torch.nan)
+    minibatch.minibatch(stack, visits, 0, bounds)
+    assert stack.mean.isnan().all()
+    data = [weakref.ref(tensor) for tensor in (stack.mean, visits.rows[0].x)]
+    del stack, visits
+    gc.collect()
+    assert [reference() for reference in data] == [None, None]
+    assert_identical(clean, trained(SMALL, bounds, device=device))
+
+
+@pytest.mark.usefixtures("poisoned_memory")
+def test_a_process_without_rows_combines_alike(device):
+    def combined(rows):
+        seen = []
+        minibatch.minibatch(
+            *problem(SMALL, [40], device), 0, torch.tensor([[0, rows]]), lambda t: seen.append(t.clone())
+        )
+        return seen
+
+    busy, idle = combined(40), combined(0)
+    assert [tensor.shape for tensor in busy] == [tensor.shape for tensor in idle]
+    assert all(tensor.isfinite().all() and tensor.any() for tensor in busy)
+    assert not any(tensor.any() for tensor in idle)
+
+
+def test_graphs_replay_every_step_and_are_captured_once(monkeypatch):
+    captured, done = [], []
+
+    def capture(_self, steps):
+        captured.append(steps)
+        return mock.Mock(replay=lambda: done.append(steps))
+
+    monkeypatch.setattr(Repeater, "_capture", capture)
+    repeater = Repeater(lambda: done.append(1))
+    for times in (0, 1, 16, 37, 100):
+        done.clear()
+        repeater.run(times)
+        assert sum(done) == times
+    assert sorted(captured) == [1, 16]
+
+
+def test_kernels_compile_and_fit(device):
+    from aebgpu.kernels.triton import observe, plan, workspace
+
+    def launches():
+        for shape, combine in ((YEAR, lambda _sums: None), (Shape((40, 250, 70), Likelihood.SOFTMAX), None)):
+            stack, visits = problem(shape, [1], device)
+            minibatch.minibatch(stack, visits, 0, torch.tensor([[0, 1]]), combine)
+            predict.predict(stack, in_order(visits))
+        for likelihood in (Likelihood.GAUSSIAN, Likelihood.PROBIT):
+            tiny = plan.plan_for(Shape((1, 1, 1), likelihood))
+            observe.observe(workspace.allocate(tiny, 1, 32, device), tiny)
+
+    kernels = compile_launches(launches)
+    assert len({kernel.name for kernel in kernels}) == 8
+    for kernel in kernels:
+        assert kernel.shared <= SHARED_MEMORY_LIMITS[80], kernel[:5]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", LARGE, ids=name)
+def test_large_batches(device, shape):
+    bounds = torch.tensor([[0, 1, 4099], [0, 300, 300]])
+    assert_same_state(trained(shape, bounds, device=device), trained(shape, bounds, dtype=torch.float64), 1e-5)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", LARGE, ids=name)
+def test_graphs_equal_plain_launches(device, monkeypatch, shape):
+    """Long and short graphs over growing and empty steps. So many steps amplify rounding, so the oracle is exact."""
+    bounds = torch.stack([torch.arange(20) % 3 * 31, torch.arange(20) * 13]).cumsum(1)
+    stack = trained(shape, bounds, turns=2, device=device)
+    assert_identical(member(stack, 0), trained(shape, bounds, turns=2, alone=0, device=device))
+    monkeypatch.setattr(Repeater, "run", lambda self, times: [self._step() for _ in range(times)])
+    assert_identical(stack, trained(shape, bounds, turns=2, device=device))
+
+
+@pytest.mark.gpu
+def test_steps_do_not_wait_for_the_device(device):
+    bounds = torch.arange(40)[None] * 64
+    stack, visits = problem(YEAR, [39 * 64], device)
+    minibatch.minibatch(stack, visits, 0, bounds)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        minibatch.minibatch(stack, visits, 1, bounds)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert_identical(stack, trained(YEAR, bounds, turns=2, device=device))
+
+
+@pytest.mark.gpu
+def test_capture_while_another_thread_uploads(device):
+    bounds, finished = torch.arange(40)[None] * 64, threading.Event()
+
+    def upload():
+        while not finished.is_set():
+            with torch.cuda.stream(stream := torch.cuda.Stream()):
+                torch.ones(2**18).pin_memory().to(device, non_blocking=True)
+            stream.synchronize()
+
+    uploader = threading.Thread(target=upload)
+    uploader.start()
+    try:
+        stack = trained(YEAR, bounds, device=device)
+    finally:
+        finished.set()
+        uploader.join()
+    assert_identical(stack, trained(YEAR, bounds, device=device))
+
+
+@pytest.mark.gpu
+def test_prediction_past_two_billion_elements(device):
+    rows = 2**31 // YEAR.sizes[0] + 1000
+    if torch.cuda.mem_get_info()[0] < 10 * 2**30:
+        pytest.skip("needs 10 GB of GPU memory")
+    stack, visits = problem(YEAR, [100], device)
+    few = visits.rows[0]._replace(first=0, count=len(visits.rows[0].x), seed=-1)
+    x = torch.zeros(rows, YEAR.sizes[0], device=device)
+    x[-few.count :] = few.x
+    out = predict.predict(stack, Visits([few._replace(x=x, count=rows)]))
+    torch.testing.assert_close(out[:, :, -few.count :], predict.predict(stack, Visits([few])))
