@@ -1,0 +1,103 @@
+"""One minibatch step against the same damped step in plain torch."""
+
+import functools
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from aebgpu.kernels.stack import Likelihood, Rows, Shape, Stack, Visits
+from aebgpu.ops import adf, likelihoods, minibatch, moments, network
+from aebgpu.ops.order import row_order
+from bench.layers import _graphed
+from bench.report import Cell, Table
+from bench.timing import seconds
+
+State = tuple[Tensor, Tensor, Tensor]
+_BATCH = 2048
+_SIZES = (90, 100, 1), (90, 100, 100, 1)
+
+
+def step_table(device: torch.device) -> Table:
+    steps = 128 if device.type == "cuda" else 4
+    rivals = (
+        "Torch's steps run in one CUDA graph. Target on an H100: 2× `torch.compile`."
+        if device.type == "cuda"
+        else "The CPU has no target."
+    )
+    method = (
+        f"One network on synthetic rows, float32 matmul precision `{torch.get_float32_matmul_precision()}`: the wall "
+        f"time of {steps} steps over their number, once all three agree on the first. Torch is given the order of the "
+        f"rows, which aebgpu computes. Ratios above one are in our favour. {rivals}"
+    )
+    rows = [_compare(Shape(sizes, Likelihood.GAUSSIAN), steps, device) for sizes in _SIZES]
+    return Table(f"One minibatch step of {_BATCH:,} rows", method, rows)
+
+
+def _compare(shape: Shape, steps: int, device: torch.device) -> dict[str, Cell]:
+    name, (start, rows) = "-".join(map(str, shape.sizes)), _problem(shape, steps * _BATCH, device)
+    visits, batches = Visits([rows]), [batch.to(device, copy=True) for batch in row_order(rows, 0).split(_BATCH)]
+
+    def ours(stack: Stack, count: int) -> State:
+        minibatch.minibatch(stack, visits, 0, torch.arange(count + 1)[None] * _BATCH)
+        return stack[1:]
+
+    def theirs(step: Callable[[Stack, Rows, Tensor], None], stack: Stack, count: int) -> State:
+        for batch in batches[:count]:
+            step(stack, rows, batch)
+        return stack[1:]
+
+    methods: dict[str, Callable[[Stack, int], State]] = {
+        "aebgpu": ours,
+        "Eager": functools.partial(theirs, _torch_step),
+        "torch.compile": functools.partial(theirs, torch.compile(_torch_step, fullgraph=True, dynamic=False)),
+    }
+    stacks = {method: Stack(shape, start.mean.clone(), start.var.clone(), start.noise.clone()) for method in methods}
+    states = {method: run(stacks[method], 1) for method, run in methods.items()}
+    for method, state in states.items():
+        for before, after, expected in zip(start[1:], state, states["Eager"], strict=True):
+            if not (after - expected).norm() <= 1e-2 * (expected - before).norm():
+                raise RuntimeError(f"{method} and eager torch disagree at {name}")
+
+    times = {}
+    for method, run in methods.items():
+        call = functools.partial(run, stacks[method], steps)
+        graph = device.type == "cuda" and method != "aebgpu"
+        times[method] = seconds(_graphed(call) if graph else call, device) / steps
+    ratios = {f"Against {method}": times[method] / times["aebgpu"] for method in ("Eager", "torch.compile")}
+    return {"Shape": name, **{f"{method}, µs": time * 1e6 for method, time in times.items()}, **ratios}
+
+
+def _problem(shape: Shape, count: int, device: torch.device) -> tuple[Stack, Rows]:
+    draw = functools.partial(torch.randn, generator=torch.Generator().manual_seed(0))
+    x, mean = draw(count, shape.sizes[0]).to(device), draw(1, shape.weights).to(device)
+    y = x[:, :1] * x[:, 1:2].tanh() + draw(count, 1).to(device)
+    noise = torch.full((1, 1, 2), 6.0, dtype=torch.float64, device=device)
+    return Stack(shape, mean, torch.full_like(mean, 0.5), noise), Rows(x, y, None, 0, count, 0)
+
+
+def _torch_step(stack: Stack, rows: Rows, batch: Tensor) -> None:
+    """`minibatch.definition` as one would write it for speed: no product with the inputs' variances, which are zero."""
+    mean, var, (a, b), shape = stack.mean[0], stack.var[0], stack.noise[0].unbind(-1), stack.shape
+    (first_mean, *means), (first_var, *variances) = shape.layers(mean), shape.layers(var)
+    x = pad(rows.x[batch], (0, 1), value=1) * (shape.sizes[0] + 1) ** -0.5
+    (out_mean, out_var), layers = moments.linear(x, None, first_mean, first_var), []
+    for weights in zip(means, variances, strict=True):
+        source, inputs = moments.rectify(out_mean, out_var), out_mean.shape[-1] + 1
+        z, z_var = pad(source.mean, (0, 1), value=1) * inputs**-0.5, pad(source.var, (0, 1)) / inputs
+        layers.append(network.Layer(*weights, z, z_var, source))
+        out_mean, out_var = moments.linear(z, z_var, *weights)
+    slope, curvature, d_noise = likelihoods.gaussian(rows.y[batch], out_mean, out_var, (b / (a - 1)).float())
+    (d_mean, d_var), *deltas = network.backward(layers, slope, 0.5 * (slope.square() - curvature))
+
+    first_sums = d_mean.T @ x, (d_mean.square() - 2 * d_var).T @ x.square()
+    later_sums = network.weight_sums(layers, deltas)
+    sums = [torch.cat([first.flatten(), later]) for first, later in zip(first_sums, later_sums, strict=True)]
+    first_move, *moves = shape.layers(adf.batch_step(var, sums[0], sums[1]))
+    change = (d_mean * (x @ first_move.T)).sum(-1)
+    for layer, (d_mean, d_var), move in zip(layers, deltas, moves, strict=True):
+        change += (d_mean * (layer.mean @ move.T) + 2 * d_var * (layer.var @ (layer.weight_mean * move).T)).sum(-1)
+    share = adf.damping(change.sum(), (adf.stiffness(out_var, *deltas[-1]) * change.square()).sum())
+    stack.noise[0] = torch.stack(adf.absorb_log_noise(a, b, a.new_full((), len(batch)), d_noise.sum(0)), -1)
+    stack.mean[0], stack.var[0] = adf.absorb_batch(mean, var, sums[0], sums[1], share)
