@@ -8,16 +8,16 @@ from aebgpu.ops import adf, backend
 KERNELS: backend.Kernels = {"cuda": (torch.float32,), "numba": (torch.float32,)}
 
 
-def refine(mean: Tensor, var: Tensor, prior: Tensor, factors: Tensor) -> None:
+def refine(mean: Tensor, var: Tensor, prior: Tensor, factors: Tensor, least_precision: float = 0.0) -> None:
     """Refine, in place, networks with weights (networks, weights) and a Gamma `prior` (networks, 2) on their precision.
 
     `factors` (networks, 3, weights) holds each weight's share of its own precision, and of the Gamma's a and b.
-    The Gaussian factors' means stay zero. `prior` and `factors` are float64.
+    The Gaussian factors keep mean zero and at least `least_precision`. `prior` and `factors` are float64.
     """
-    backend.implementation(KERNELS, definition, "refine", mean)(mean, var, prior, factors)
+    backend.implementation(KERNELS, definition, "refine", mean)(mean, var, prior, factors, least_precision)
 
 
-def definition(mean: Tensor, var: Tensor, prior: Tensor, factors: Tensor) -> None:
+def definition(mean: Tensor, var: Tensor, prior: Tensor, factors: Tensor, least_precision: float) -> None:
     for i in range(mean.shape[1]):
         pull, precision = mean[:, i] / var[:, i].double(), 1 / var[:, i].double() - factors[:, 0, i]
         cavity = prior - factors[:, 1:, i]
@@ -25,6 +25,6 @@ def definition(mean: Tensor, var: Tensor, prior: Tensor, factors: Tensor) -> Non
         valid = (precision > 1e-6) & (a > 1) & (b > 0)
         updated = adf.absorb_precision(a, b, 1 / precision, pull / precision, guarded=False)
         prior[valid] = torch.stack(updated, -1)[valid]
-        factors[valid, :, i] = torch.column_stack([(a - 1) / b, prior - cavity])[valid]
+        factors[valid, :, i] = torch.column_stack([((a - 1) / b).clamp(min=least_precision), prior - cavity])[valid]
         precision = precision + factors[:, 0, i]
         mean[valid, i], var[valid, i] = (pull / precision)[valid].to(mean.dtype), (1 / precision)[valid].to(var.dtype)

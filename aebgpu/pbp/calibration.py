@@ -63,9 +63,14 @@ def _fit_noise(
     y: np.ndarray, means: np.ndarray, var: np.ndarray, noise: np.ndarray, owner: np.ndarray, weight: np.ndarray
 ) -> np.ndarray:
     """For one target, the most probable log noise = offset + slope × log `noise`, tail and scale of `var`."""
-    squares = (y - means[owner, np.arange(len(y))]) ** 2 / (noise + var)
-    squares = np.minimum(squares, MAX_ERROR**2 * max(np.quantile(squares, 0.9, method="lower"), 1))
-    squares *= (noise + var) * _ensemble_share(y, means, owner, weight / (noise + var))
+    members, own = len(means), means[owner, np.arange(len(y))]
+    squares = (y - own) ** 2 / (noise + var)
+    squares = (noise + var) * np.minimum(squares, MAX_ERROR**2 * max(np.quantile(squares, 0.9, method="lower"), 1))
+    if members > 2:  # the members' average errs less than one of them, and their scatter adds to its variance
+        others = (means.sum(0) - own) / (members - 1)
+        scatter = np.maximum(((means - others) ** 2).sum(0) - (own - others) ** 2, 0) / (members - 2)
+        common, seen = _shares(y - own, y - others, scatter, weight / (noise + var))
+        squares, var = squares * (common + (1 - common) / members), var + scatter * (1 - common) / seen
     centre = np.log(noise).mean()
     level = np.log(noise) - centre
 
@@ -88,21 +93,17 @@ def _fit_noise(
     return best
 
 
-def _ensemble_share(y: np.ndarray, means: np.ndarray, owner: np.ndarray, weight: np.ndarray) -> float:
-    """The squared error of the members' average on a new row, as a share of one member's.
+def _shares(
+    error: np.ndarray, fitted_error: np.ndarray, scatter: np.ndarray, weight: np.ndarray
+) -> tuple[float, float]:
+    """The shares of a member's squared error on a new row that all have in common, and that `scatter` accounts for.
 
-    No row is new to them all, so the part that they have in common lies between two bounds: what a member's error
-    shares with the others' error on a row that they have fitted, and all of it but their scatter on that row.
+    No row is new to them all, so the first lies between two bounds: what the member's error shares with the error of the
+    others, which have fitted the row, and all of it but their scatter on that row. It is their harmonic mean.
     """
-    members, own = len(means), means[owner, np.arange(len(y))]
-    if members < 3:
-        return 1.0
-    others = (means.sum(0) - own) / (members - 1)
-    scatter = (((means - others) ** 2).sum(0) - (own - others) ** 2) / (members - 2)
-    error, fitted_error = y - own, y - others
     squares = weight * error**2
-    weight = weight / (1 + squares / (20 * np.median(squares) + 1e-300))  # outliers would settle it alone
-    total, fitted_total = weight @ error**2 + 1e-300, weight @ fitted_error**2 + 1e-300
-    least, most = (weight @ (error * fitted_error)) ** 2 / total / fitted_total, 1 - weight @ scatter / total
-    common = max((least + most) / 2, 0)
-    return float(common + (1 - common) / members)
+    weight = weight / (1 + squares / (20 * np.median(squares) + 1e-100))  # outliers would settle it alone
+    total, fitted_total = weight @ error**2 + 1e-100, weight @ fitted_error**2 + 1e-100
+    least = (weight @ (error * fitted_error)) ** 2 / total / fitted_total
+    seen = min(max(weight @ scatter / total, 0.01), 1)
+    return 2 * least * (1 - seen) / (least + 1 - seen + 1e-100), seen

@@ -142,8 +142,7 @@ class PBPEstimator(BaseEstimator):
 
         def survey() -> tuple[Data, torch.device, Statistics]:
             data, device = Data(x, y, sample_weight), self._device_for(x)
-            covariance = self.posterior_.seen.x_scatter.ndim == 2 if streaming and not fresh else settings.whiten
-            return data, device, Statistics.of(data, device, covariance)
+            return data, device, Statistics.of(data, device)
 
         data, device, own = ranks.attempt(survey)
         seen = functools.reduce(Statistics.merge, ranks.gather(own))

@@ -62,7 +62,7 @@ class Posterior:
             factors=factors,
             spread=torch.ones(shape.targets, **float64),
             tail=torch.full((shape.noises,), tail, **float64),
-            scaling=Scaling.of(seen, settings.input_scale, shape.noises > 0),
+            scaling=Scaling.of(seen, settings, shape.noises > 0),
             seen=seen,
             seed=seed,
             turns=0,
@@ -85,7 +85,7 @@ class Posterior:
         What was learnt from a handful of rows, or from a constant target, is worth less than the prior. Converting
         it would tie the prior to a scale that was wrong, so it is left as it is.
         """
-        old, new = self.scaling, _moved(Scaling.of(seen, settings.input_scale, self.shape.noises > 0), self.mean.device)
+        old, new = self.scaling, _moved(Scaling.of(seen, settings, self.shape.noises > 0), self.mean.device)
         if old.rows < _YOUNG_ROWS or (self.shape.noises and not self.seen.y_scatter.any()):
             return dataclasses.replace(self, scaling=new, seen=seen)
         prior = prior_precision(self.factors, settings)

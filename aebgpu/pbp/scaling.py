@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from aebgpu.pbp.data import Data
+from aebgpu.pbp.settings import Settings
 
 MAX_WHITENED = 2048
 """Whitening takes time cubic in the number of features. Wider data are only standardised."""
@@ -14,7 +15,7 @@ MAX_WHITENED = 2048
 
 @dataclass(frozen=True)
 class Statistics:
-    """Weighted means and centred sums of squares, in float64 on the CPU. `x_scatter` is a matrix if there is whitening."""
+    """Weighted means and centred sums of squares, in float64 on the CPU. Wide data keep only a diagonal."""
 
     rows: int
     weight: float
@@ -24,13 +25,13 @@ class Statistics:
     y_scatter: Tensor
 
     @classmethod
-    def of(cls, data: Data, device: torch.device, covariance: bool) -> "Statistics":
+    def of(cls, data: Data, device: torch.device) -> "Statistics":
         fence = _fence(data.sample_targets(100_000)).to(device)
         parts = (
             cls(
                 len(x),
                 len(x) if weight is None else weight.sum().item(),
-                *_centred(x, weight, covariance and x.shape[1] <= MAX_WHITENED),
+                *_centred(x, weight, x.shape[1] <= MAX_WHITENED),
                 *_centred(y.clamp(*fence), weight, False),
             )
             for _, (x, y, weight) in data.blocks(device)
@@ -86,22 +87,28 @@ class Scaling:
     """Symmetric; empty if there is no whitening."""
     y_shift: Tensor
     y_scale: Tensor
+    coupling: float
+    """The largest eigenvalue of the inputs' correlations, after any whitening: how many of them move as one."""
 
     @classmethod
-    def of(cls, seen: Statistics, input_scale: float, scale_targets: bool) -> "Scaling":
-        whitening = seen.x_scatter.ndim == 2
-        x_std = ((seen.x_scatter.diagonal() if whitening else seen.x_scatter) / seen.weight).sqrt()
+    def of(cls, seen: Statistics, settings: Settings, scale_targets: bool) -> "Scaling":
+        correlated = seen.x_scatter.ndim == 2
+        x_std = ((seen.x_scatter.diagonal() if correlated else seen.x_scatter) / seen.weight).sqrt()
         y_std = (seen.y_scatter / seen.weight).sqrt()
         if not (x_std.isfinite().all() and y_std.isfinite().all()):
             raise ValueError("X or y has values too large to square in float64. Divide them by a power of ten.")
         inverse = torch.where(x_std > 0, 1 / x_std, 0)
-        whitener = x_std.new_empty(0, 0)
-        if whitening:
-            whitener = _whitener(seen.x_scatter / seen.weight * inverse * inverse[:, None], seen.rows)
+        whitener, coupling = x_std.new_empty(0, 0), len(x_std) ** 0.5  # a guess, for data too wide to look
+        if correlated:
+            values, vectors = torch.linalg.eigh(seen.x_scatter / seen.weight * inverse * inverse[:, None])
+            if settings.whiten:
+                stretch = _stretch(values, seen.rows)
+                whitener, values = (vectors * stretch) @ vectors.T, values * stretch.square()
+            coupling = max(round(values.max().item(), 1), 1.0)
         # A constant target has no scale of its own. The more rows agree, the smaller the one it gets.
         y_scale = torch.where(y_std > 0, y_std, torch.where(seen.y_mean == 0, 1, seen.y_mean.abs()) / seen.rows**2)
         targets = (seen.y_mean, y_scale) if scale_targets else (torch.zeros_like(y_std), torch.ones_like(y_std))
-        return cls(seen.rows, seen.x_mean, input_scale * inverse, whitener, *targets)
+        return cls(seen.rows, seen.x_mean, settings.input_scale * inverse, whitener, *targets, coupling)
 
     def inputs(self, x: Tensor) -> Tensor:
         z = (x - self.x_shift) * self.x_factor
@@ -119,12 +126,10 @@ class Scaling:
         return torch.linalg.solve(self.whitener, matrix) if len(self.whitener) else matrix
 
 
-def _whitener(correlation: Tensor, rows: int) -> Tensor:
-    """ZCA, shrunk towards the identity when there are too few rows to trust the small eigenvalues.
+def _stretch(values: Tensor, rows: int) -> Tensor:
+    """Whitening along each eigenvector, shrunk towards none when there are too few rows to trust the eigenvalues.
 
     A direction in which the rows do not vary at all, such as the sum of one-hot columns, is not stretched.
     """
-    values, vectors = torch.linalg.eigh(correlation)
     ridge = 1e-4 + 10 * (len(values) / rows) ** 2
-    stretch = torch.where(values > 1e-9, ((1 + ridge) / (values + ridge)).sqrt(), 1)
-    return (vectors * stretch) @ vectors.T
+    return torch.where(values > 1e-9, ((1 + ridge) / (values + ridge)).sqrt(), 1)

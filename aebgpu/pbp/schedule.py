@@ -1,4 +1,4 @@
-"""Which rows of a pass are absorbed one at a time, and which in batches. Only shapes and counts decide."""
+"""Which rows of a pass are absorbed one at a time, and which in batches. No timing or device has a say."""
 
 import math
 
@@ -13,26 +13,30 @@ _STEP_COST = 2**19  # in the exact sweep's weight updates
 _SMALLEST_BATCH, _BATCH_THAT_ALWAYS_PAYS = 16, 128
 
 
-def step_bounds(shape: Shape, batch_size: int | str, absorbed: int, count: int, sweeping: bool = True) -> np.ndarray:
+def step_bounds(
+    shape: Shape, coupling: float, batch_size: int | str, absorbed: int, count: int, sweeping: bool
+) -> np.ndarray:
     """Positions that split `count` rows: those before the first go through the exact sweep, the rest into batches.
 
-    An automatic batch is the rows absorbed so far over twice the hidden units: units that move together overshoot
-    if a batch is much more. It starts once it is large enough to be quicker, or at once without `sweeping`.
+    Weights that move together overshoot unless a batch is small beside the rows `absorbed` so far. Damping keeps
+    such a step safe, but it teaches little. So batches grow with those rows: an automatic one slowly enough to match
+    the exact sweep, which serves until batches are quicker (if `sweeping`), and a given one sooner.
     """
-    largest = max(min(MAX_BATCH, _MAX_ACTIVATIONS // sum(shape.sizes)), 1)
     if batch_size == 1:
         return np.array([count])
-    if not isinstance(batch_size, str):
-        return np.r_[0 : count : min(batch_size, largest), count].astype(np.int64)
-
-    growth, largest = 1 / (2 * sum(shape.sizes[1:-1])), min(largest, _MAX_AUTOMATIC_BATCH)
-    smallest = min(max(_STEP_COST // shape.weights, _SMALLEST_BATCH), _BATCH_THAT_ALWAYS_PAYS)
-    if not sweeping:
-        smallest = _SMALLEST_BATCH
-    bounds = [min(max(math.ceil(smallest / growth) - absorbed, 0), count) if sweeping else 0]
-    if sweeping and count - bounds[0] < smallest:
-        return np.array([count])
+    units, depth, smallest, start = sum(shape.sizes[1:-1]), len(shape.sizes) - 2, _SMALLEST_BATCH, 0
+    if isinstance(batch_size, str):
+        growth, largest = 1 / (2 * units * depth * coupling), _MAX_AUTOMATIC_BATCH
+        if sweeping and _STEP_COST // shape.weights > smallest:
+            smallest = min(_STEP_COST // shape.weights, _BATCH_THAT_ALWAYS_PAYS)
+            start = max(math.ceil(smallest / growth) - absorbed, 0)
+            start = start if start + smallest <= count else count
+    else:
+        growth, largest = 2 / units, min(batch_size, MAX_BATCH)
+    largest, bounds = max(min(largest, _MAX_ACTIVATIONS // sum(shape.sizes)), 1), [start]
     while bounds[-1] < count:
         batch = max(int((absorbed + bounds[-1]) * growth), smallest) // _SMALLEST_BATCH * _SMALLEST_BATCH
-        bounds.append(min(bounds[-1] + min(batch, largest), count))
+        if batch >= largest:
+            return np.r_[bounds, bounds[-1] + largest : count : largest, count].astype(np.int64)
+        bounds.append(min(bounds[-1] + batch, count))
     return np.array(bounds)

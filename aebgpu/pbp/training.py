@@ -26,6 +26,7 @@ _LEAST_MEMORY = 400  # rows' worth of precision that forgetting leaves, so that 
 _LEAST_NOISE = 1e-8  # of the target's variance: float32 resolves no less
 _AVERAGE_POWER = 7  # epoch t counts as t to this power, which averages about the last quarter
 _NOISE_WARMUP_EPOCHS, _NOISE_WARMUP_ROWS = 12, 1000
+_WIDEST_PRIOR = 2  # times prior_var
 _FROZEN_VAR = 1e-20
 
 
@@ -89,7 +90,9 @@ class Training:
                 self._forget()
             self._absorb(epoch)
             if settings.refine_prior:
-                refine(*state["weights"], state["prior"], state["factors"])
+                # A far wider prior revives idle weights, and only the exact sweep is quick enough to tame them again.
+                least_precision = 0.0 if settings.batch_size == 1 else 1 / (_WIDEST_PRIOR * settings.prior_var)
+                refine(*state["weights"], state["prior"], state["factors"], least_precision)
             state["noise_history"][epoch] = base_noise(state["noise"])
             if settings.average:
                 for name in ("weights", "noise"):
@@ -175,9 +178,12 @@ class Training:
 
     def _bounds(self, counts: list[int], totals: np.ndarray) -> np.ndarray:
         """Each network's steps. A rank takes the share of every step that it has of the rows."""
+        batch_size, sweeping = self._settings.batch_size, not self._ranks.distributed
         plans = [
-            step_bounds(self._shape, self._settings.batch_size, absorbed, int(total), not self._ranks.distributed)
-            for absorbed, total in zip(self.state["absorbed"].tolist(), totals.max(1), strict=True)
+            step_bounds(self._shape, job.posterior.scaling.coupling, batch_size, absorbed, total, sweeping)
+            for job, absorbed, total in zip(
+                self._jobs, self.state["absorbed"].tolist(), totals.max(1).tolist(), strict=True
+            )
         ]
         bounds = np.empty((*totals.shape, max(map(len, plans))), np.int64)
         for fit, plan in zip(bounds, plans, strict=True):

@@ -1,6 +1,7 @@
 // EP refinement of the prior, one warp a network. Only the Gamma posterior passes from weight to weight,
 // so the lanes do the rest side by side.
-extern "C" __global__ void __launch_bounds__(32) refine(float* mean, float* var, Gamma* priors, double* factors, long long weights) {
+extern "C" __global__ void __launch_bounds__(32) refine(
+    float* mean, float* var, Gamma* priors, double* factors, long long weights, double least_precision) {
     mean += blockIdx.x * weights, var += blockIdx.x * weights, factors += blockIdx.x * 3 * weights;
     double *precisions = factors, *shapes = factors + weights, *rates = factors + 2 * weights;
     Gamma prior = priors[blockIdx.x];
@@ -21,7 +22,7 @@ extern "C" __global__ void __launch_bounds__(32) refine(float* mean, float* var,
             prior = {__shfl_sync(~0u, prior.a, lane), __shfl_sync(~0u, prior.b, lane)};
         }
         if (own_cavity.a == 0) continue;
-        precisions[i] = (own_cavity.a - 1) / own_cavity.b;
+        precisions[i] = fmax((own_cavity.a - 1) / own_cavity.b, least_precision);
         shapes[i] = own_posterior.a - own_cavity.a, rates[i] = own_posterior.b - own_cavity.b;
         var[i] = 1 / (precision + precisions[i]), mean[i] = pull / (precision + precisions[i]);
     }

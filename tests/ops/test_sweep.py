@@ -113,7 +113,7 @@ def test_repeated_refinement(use_backend, backend):
         prior = stack.noise[:, 0]
         factors = prior.new_tensor([1 / 1.2, 0, 0])[:, None].repeat(3, 1, stack.shape.weights)
         for _ in range(3):
-            operation(stack.mean, stack.var, prior, factors)
+            operation(stack.mean, stack.var, prior, factors, 0.7)
         return stack
 
     stack = refined(refine.refine, device=use_backend(backend))

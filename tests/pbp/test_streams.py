@@ -1,0 +1,79 @@
+import numpy as np
+import pytest
+
+from aebgpu import PBPRegressor
+
+BOTH = pytest.mark.parametrize("make", [PBPRegressor, PBPRegressor.paper], ids=["default", "paper"])
+
+
+def stream(model, X, y, first):
+    model.partial_fit(X[:first], y[:first])
+    for row in range(first, len(X)):
+        model.partial_fit(X[row : row + 1], y[row : row + 1])
+    return model
+
+
+@BOTH
+@pytest.mark.parametrize("start", ["ordinary", "one row", "nearly alike", "alike"])
+def test_a_stream_outgrows_its_first_rows(make, problem, scores, start):
+    X, y = problem(1200)
+    expected = scores(stream(make(random_state=0), X, y, 200))
+    if start.endswith("alike"):
+        spread = 1e-4 if start == "nearly alike" else 0
+        X[:5], y[:5] = X[0] + spread * (X[:5] - X[0]), y[0] + spread * (y[:5] - y[0])
+    rmse, log_likelihood = scores(stream(make(random_state=0), X, y, 1 if start == "one row" else 5))
+    assert rmse < 1.1 * expected[0]
+    assert log_likelihood > expected[1] - 0.1
+    assert rmse < 6
+
+
+@BOTH
+def test_new_scaling_keeps_the_function(make, problem):
+    X, y = problem(500)
+    model = make(random_state=0).fit(X, y)
+    before = model.predict(X, return_std=True)
+    shifted = problem(500, seed=1)[0] * [1.3, 1, 1, 0.9] + [0.3, 0, 0, 0]
+    # A copy has no say in the weights if it is exactly what the model expects, but it moves the statistics.
+    seen = model.partial_fit(shifted, model.predict(shifted)).posterior_.scaling
+    assert seen.rows == 1000
+    mean, std = model.predict(X, return_std=True)
+    assert np.std(mean - before[0]) < 0.4
+    assert 0.6 < np.median(std / before[1]) < 1.05
+
+
+def test_a_column_that_wakes_late_is_learnt(problem):
+    X, y = problem(3000)
+    extra = np.r_[np.zeros(300), np.random.default_rng(5).standard_normal(2700)]
+    X, y = np.c_[X, 1e-6 * extra], y + 10 * extra
+    model = PBPRegressor(random_state=0)
+    for rows in np.split(np.arange(2500), 100):
+        model.partial_fit(X[rows], y[rows])
+    assert np.std(model.predict(X[2500:]) - y[2500:]) < 6
+
+
+@BOTH
+def test_warm_start_goes_on(make, problem, scores):
+    X, y = problem(600)
+    model = make(n_epochs=2, warm_start=True, random_state=0).fit(X, y)
+    first = scores(model)
+    for _ in range(4):
+        model.fit(X, y)
+    assert [entry["epoch"] for entry in model.history_] == list(range(1, 11))
+    assert scores(model)[1] > first[1] + 0.1
+
+
+@pytest.mark.parametrize("how", ["warm_start", "partial_fit"])
+def test_active_learning_from_five_rows(problem, scores, how):
+    X, y = problem(1000)
+    chosen = list(range(5))
+    model = PBPRegressor(n_epochs=10, warm_start=True, random_state=0).fit(X[:5], y[:5])
+    for _ in range(120):
+        doubt = model.predict_distribution(X).epistemic_var
+        doubt[chosen] = 0
+        chosen.append(doubt.argmax())
+        rows = chosen if how == "warm_start" else chosen[-1:]
+        getattr(model, "fit" if how == "warm_start" else how)(X[rows], y[rows])
+    rmse, log_likelihood = scores(model)
+    print(rmse, log_likelihood)
+    assert rmse < (5 if how == "warm_start" else 8)
+    assert log_likelihood > (-3.2 if how == "warm_start" else -3.7)
