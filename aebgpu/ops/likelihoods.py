@@ -68,10 +68,14 @@ LIKELIHOODS = {
 }
 
 
-def weigh(weight: Tensor, var: Tensor, slope: Tensor, curvature: Tensor) -> tuple[Tensor, Tensor]:
-    """The slope and curvature of rows that count `weight` times. For Gaussian noise this divides its variance."""
-    share = weight / (1 + (weight - 1) * curvature.clamp(min=0) * var).clamp(min=1e-6)
-    return share * slope, share * curvature
+def repeats(weight: Tensor, var: Tensor, curvature: Tensor) -> Tensor:
+    """How many times the update of a row of that `weight` is applied: each repeat would find less left to explain.
+
+    This is exact for a linear model with Gaussian noise. Dividing the noise by the weight instead would make every
+    heavy row a surprise, which inflates the variances without end.
+    """
+    explained = (var * curvature).amax(-1, keepdim=True).clamp(min=0)
+    return weight / (1 + (weight - 1) * explained).clamp(min=1e-6)
 
 
 def _clip(error: Tensor, var: Tensor) -> Tensor:

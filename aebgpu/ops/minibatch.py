@@ -16,7 +16,7 @@ Combine = Callable[[Tensor], None] | None
 def minibatch(stack: Stack, visits: Visits, turn: int, bounds: Tensor, combine: Combine = None) -> None:
     """In step s, network n absorbs positions `bounds[n, s]` up to `bounds[n, s + 1]` of its order, which may be none.
 
-    `bounds` is int64, on the CPU. `combine` adds a tensor, in place, to those of the processes that hold the other rows.
+    `bounds` is int64, on the CPU. `combine` adds to a tensor those of the processes that hold the other rows.
     """
     if bounds.shape[1] > 1:
         backend.implementation(KERNELS, definition, "minibatch", stack.mean)(stack, visits, turn, bounds, combine)
@@ -33,10 +33,10 @@ def definition(stack: Stack, visits: Visits, turn: int, bounds: Tensor, combine:
         mean, var, (a, b) = stack.mean[index], stack.var[index], stack.noise[index].unbind(-1)
         for batch in row_order(rows, turn).tensor_split(bounds[index])[1:-1]:
             seen = network.observe(stack, index, rows, batch)
-            slope, curvature = total(*network.weight_sums(seen.layers, seen.deltas))
+            slope, curvature = total(*network.weight_sums(seen))
             change = _derivative_along(stack.shape, adf.batch_step(var, slope, curvature), seen)
             stiffness = adf.stiffness(seen.out_var, *seen.deltas[-1])
-            share = adf.damping(*total(change.sum(), (stiffness * change.square()).sum()))
+            share = adf.damping(*total(change @ seen.repeats, (stiffness * change.square()) @ seen.repeats))
             mean[:], var[:] = adf.absorb_batch(mean, var, slope, curvature, share)
             a[:], b[:] = adf.absorb_log_noise(a, b, *total(seen.count, seen.d_log_noise))
 

@@ -26,6 +26,8 @@ class Observation(NamedTuple):
     layers: list[Layer]
     deltas: list[tuple[Tensor, Tensor]]
     out_var: Tensor
+    repeats: Tensor
+    """(rows, 1)"""
     count: Tensor
     """The rows' total weight."""
     d_log_noise: Tensor
@@ -38,9 +40,10 @@ def observe(stack: Stack, index: int, rows: Rows, chosen: Tensor) -> Observation
     weight = x.new_ones(len(x), 1) if rows.weight is None else rows.weight[chosen, None]
     mean, var, layers = forward(stack.shape, stack.mean[index], stack.var[index], x)
     slope, curvature, d_noise = likelihoods.LIKELIHOODS[stack.shape.likelihood](y, mean, var, (b / (a - 1)).to(x.dtype))
-    slope, curvature = likelihoods.weigh(weight, var, slope, curvature)
     deltas = backward(layers, slope, 0.5 * (slope.square() - curvature))
-    return Observation(layers, deltas, var, weight.sum(), (weight * d_noise).sum(0))
+    return Observation(
+        layers, deltas, var, likelihoods.repeats(weight, var, curvature), weight.sum(), (weight * d_noise).sum(0)
+    )
 
 
 def forward(shape: Shape, weight_mean: Tensor, weight_var: Tensor, x: Tensor) -> tuple[Tensor, Tensor, list[Layer]]:
@@ -68,14 +71,18 @@ def backward(layers: list[Layer], d_mean: Tensor, d_var: Tensor) -> list[tuple[T
     return deltas
 
 
-def weight_sums(layers: list[Layer], deltas: list[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+def weight_sums(seen: Observation) -> tuple[Tensor, Tensor]:
     """Σ g and Σ (g² − 2h) over the rows for each weight, flat, where g = δm z + 2 δv M vz and h = δv (z² + vz)."""
+
+    def total(by_unit: Tensor, by_input: Tensor) -> Tensor:
+        return (seen.repeats * by_unit).T @ by_input
+
     slopes, curvatures = [], []
-    for (weight_mean, _, z, z_var, _), (d_mean, d_var) in zip(layers, deltas, strict=True):
-        slopes.append(d_mean.T @ z + 2 * weight_mean * (d_var.T @ z_var))
+    for (mean, _, z, z_var, _), (d_mean, d_var) in zip(seen.layers, seen.deltas, strict=True):
+        slopes.append(total(d_mean, z) + 2 * mean * total(d_var, z_var))
         curvatures.append(
-            (d_mean.square() - 2 * d_var).T @ z.square()
-            - 2 * d_var.T @ z_var
-            + 4 * weight_mean * ((d_mean * d_var).T @ (z * z_var) + weight_mean * (d_var.square().T @ z_var.square()))
+            total(d_mean.square() - 2 * d_var, z.square())
+            - 2 * total(d_var, z_var)
+            + 4 * mean * (total(d_mean * d_var, z * z_var) + mean * total(d_var.square(), z_var.square()))
         )
     return torch.cat([each.flatten() for each in slopes]), torch.cat([each.flatten() for each in curvatures])

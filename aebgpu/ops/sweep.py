@@ -23,7 +23,7 @@ def definition(stack: Stack, visits: Visits, turn: int, stops: Tensor, skipped: 
         mean, var, (a, b) = stack.mean[index], stack.var[index], stack.noise[index].unbind(-1)
         for row in row_order(rows, turn)[: stops[index], None]:
             seen = network.observe(stack, index, rows, row)
-            mean[:], var[:], invalid = adf.absorb_row(mean, var, *network.weight_sums(seen.layers, seen.deltas))
+            mean[:], var[:], invalid = adf.absorb_row(mean, var, *network.weight_sums(seen))
             skipped[index] += invalid.sum()
             if stack.shape.likelihood == Likelihood.GAUSSIAN and seen.count == 1:
                 error = seen.deltas[-1][0][0] * (seen.out_var[0] + b / (a - 1))  # as the likelihood clipped it

@@ -1,5 +1,6 @@
 """Classification: a probit for two classes, a softmax for more."""
 
+import dataclasses
 from typing import Any, Self
 
 import numpy as np
@@ -16,11 +17,17 @@ from aebgpu.pbp.estimator import PBPEstimator
 from aebgpu.pbp.ranks import Ranks
 
 
+@dataclasses.dataclass(eq=False, repr=False, kw_only=True)
 class PBPClassifier(ClassifierMixin, PBPEstimator):
     """An ensemble of Bayesian neural networks, trained by probabilistic backpropagation.
 
-    It takes the parameters of `PBPRegressor`, apart from `heteroscedastic`.
+    It takes the parameters of `PBPRegressor`, apart from `heteroscedastic`. Three have other defaults: logits range
+    wider than a standardised target, and whitening cost more than it gave.
     """
+
+    whiten: bool = False
+    prior_var: float = 2.0
+    init_scale: float = 6.0
 
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
         """Let every member absorb new rows once. The first call must list all the `classes`."""
@@ -83,12 +90,16 @@ class PBPClassifier(ClassifierMixin, PBPEstimator):
 
     def _describe(self) -> dict[str, Any]:
         classes = self.classes_
-        labels = classes.astype(str) if classes.dtype.kind in "SM" else classes
+        # JSON has no bytes or dates, so an array of anything but objects goes as its own bytes.
+        labels = classes if classes.dtype == object else classes.tobytes().hex()
         return super()._describe() | {"classes": labels, "classes_dtype": classes.dtype.str}
 
     def _restore(self, posterior: Any, description: dict[str, Any]) -> None:
         super()._restore(posterior, description)
-        self.classes_ = np.array(description["classes"], description["classes_dtype"])
+        labels, dtype = description["classes"], np.dtype(description["classes_dtype"])
+        self.classes_ = (
+            np.array(labels, object) if dtype == object else np.frombuffer(bytes.fromhex(labels), dtype).copy()
+        )
         if len(self.classes_) != max(posterior.shape.sizes[-1], 2):
             raise ValueError("the classes do not match the outputs")
 

@@ -11,7 +11,6 @@ from torch import Tensor
 from aebgpu.pbp import arrays
 from aebgpu.pbp.arrays import Array, Index
 
-MAX_WEIGHT = 1e9
 Block = tuple[Tensor, Tensor, Tensor | None]
 
 
@@ -57,10 +56,10 @@ def _checked_weights(sample_weight: Any, rows: int) -> np.ndarray | None:
     weight = np.full(rows, weight) if weight.ndim == 0 else weight
     if weight.shape != (rows,):
         raise ValueError(f"sample_weight has shape {weight.shape}, but X has {rows} rows. Give one weight a row.")
-    if len(bad := np.flatnonzero(~((weight >= 0) & (weight <= MAX_WEIGHT)))):
+    if len(bad := np.flatnonzero(~((weight >= 0) & (weight < 1e100)))):
         raise ValueError(
-            f"sample_weight is {weight[bad[0]]} in row {bad[0]}. A weight says how many times a row counts, "
-            f"so it cannot be negative, NaN or above {MAX_WEIGHT:g}."
+            f"sample_weight is {weight[bad[0]]} in row {bad[0]}. A weight says how much a row counts "
+            "beside the others, so it cannot be negative, NaN or infinite."
         )
     if not weight.any():
         raise ValueError("Every sample_weight is zero. At least one row needs a positive weight.")

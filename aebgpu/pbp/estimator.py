@@ -72,7 +72,7 @@ class PBPEstimator(BaseEstimator):
     verbose: bool = False
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Train for `n_epochs`. A row of weight w counts as w rows. If this fails, the model stays as it was."""
+        """Train for `n_epochs`. Only the ratios of the weights matter. If this fails, the model stays as it was."""
         return self._train(X, y, sample_weight, streaming=False)
 
     def sample_functions(self, n_samples: int = 1, random_state: Any = None) -> Functions:
@@ -133,7 +133,7 @@ class PBPEstimator(BaseEstimator):
             names = list(getattr(self, "feature_names_in_", []))
             facts = {**self.get_params(), "features": x.shape[1], "feature names": names, "targets": y.shape[1:]}
             facts |= {"call": "partial_fit" if streaming else "fit", "earlier epochs": fresh or self.posterior_.turns}
-            ranks.require_equal({name: repr(facts[name]) for name in facts if name not in _OWN_TO_RANK})
+            ranks.require_equal({name: str(facts[name]) for name in facts if name not in _OWN_TO_RANK})
         y, outputs, likelihood = self._encode(y, fresh, ranks, **options)
         shape = Shape((x.shape[1], *settings.hidden_layer_sizes, outputs), likelihood)
         settings.check_size(shape)
@@ -157,7 +157,7 @@ class PBPEstimator(BaseEstimator):
             outgrown = not streaming or seen.rows >= _RESCALE_GROWTH * posterior.scaling.rows
             posterior = posterior.rescaled(seen, settings) if outgrown else dataclasses.replace(posterior, seen=seen)
         if streaming:
-            once = {"n_epochs": 1, "retention": 1, "average": False, "validation_fraction": 0, "refine_prior": False}
+            once = {"n_epochs": 1, "average": False, "validation_fraction": 0, "refine_prior": False}
             settings = dataclasses.replace(settings, **once)  # type: ignore[arg-type]
         return Job(posterior, data, settings, streaming)
 

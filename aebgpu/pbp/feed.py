@@ -115,12 +115,13 @@ class Feed:
         rows = None if in_order else self._rows_of(chunk)
         count, like = len(data if rows is None else rows), self._posterior.mean
         x, y = like.new_empty(count, data.x.shape[1]), like.new_empty(count, data.y.shape[1])
-        weight = None if data.weight is None else like.new_empty(count)
+        mean_weight = self._posterior.seen.weight / self._posterior.seen.rows
+        weight = None if data.weight is None and mean_weight == 1 else like.new_empty(count)
         for place, (raw_x, raw_y, raw_weight) in data.blocks(self._device, rows):
             x[place] = scaled_inputs(self._posterior, raw_x)
             y[place] = self._posterior.scaling.targets(raw_y).clamp_(-_WILDEST_INPUT, _WILDEST_INPUT)
-            if weight is not None and raw_weight is not None:
-                weight[place] = raw_weight
+            if weight is not None:
+                weight[place] = (1 if raw_weight is None else raw_weight) / mean_weight
         return x, y, weight
 
     def _visits(self, chunk: int, block: Block) -> tuple[list[Rows], np.ndarray]:
@@ -131,9 +132,8 @@ class Feed:
         return visits, self._counts_of_all_ranks[chunk]
 
     def _gather_held_out(self, ranks: Ranks) -> list[Rows]:
-        x, y, weight = (None if part is None else part[: len(self._held_rows)] for part in self._resident[0])
-        assert x is not None and y is not None
-        sizes = self._fold_sizes
+        (x, y, weight), held, sizes = self._resident[0], slice(len(self._held_rows)), self._fold_sizes
+        x, y, weight = x[held], y[held], None if weight is None else weight[held]
         if ranks.distributed:
             table = torch.column_stack([x, y, x.new_ones(len(x)) if weight is None else weight])
             folds = [torch.cat(parts) for parts in zip(*ranks.gather(table.cpu().split(sizes)), strict=True)]

@@ -50,6 +50,6 @@ class Ranks:
             for name, value in first.items():
                 if other.get(name) != value:
                     raise ValueError(
-                        f"The ranks disagree on {name}: rank 0 has {value!r}, but rank {rank} has {other.get(name)!r}. "
+                        f"The ranks disagree on {name}: rank 0 has {value}, but rank {rank} has {other.get(name)}. "
                         "Give every rank the same estimator and the same columns."
                     )

@@ -115,7 +115,10 @@ def differentiate(
 
 
 @device_function
-def weigh(weight: Any, var: Any, slope: Any, curvature: Any) -> Any:
-    """The slope and curvature of a row that counts `weight` times."""
-    share = weight / maximum(1 + (weight - 1) * maximum(curvature, 0) * var, 1e-6)
-    return share * slope, share * curvature
+def repeats(weight: Any, outputs: int, var: Any, curvature: Any) -> Any:
+    """`ops.likelihoods.repeats` and its inverse. Deltas take the first, so their squares need the second."""
+    explained = splat(0)
+    for at in range(0, outputs * LANES, LANES):
+        explained = maximum(explained, load(var + at) * load(curvature + at))
+    times = weight / maximum(1 + (weight - 1) * explained, 1e-6)
+    return times, 1 / maximum(times, 1e-20)

@@ -10,7 +10,7 @@ from torch import Tensor
 from aebgpu.kernels.cpu import simd, slab
 from aebgpu.kernels.cpu.gamma import absorb_log_noise
 from aebgpu.kernels.cpu.jit import device_function, kernel, spread, subroutine
-from aebgpu.kernels.cpu.likelihoods import differentiate, weigh
+from aebgpu.kernels.cpu.likelihoods import differentiate, repeats
 from aebgpu.kernels.cpu.moments import rectify_backward
 from aebgpu.kernels.cpu.order import start_order
 from aebgpu.kernels.cpu.simd import LANES, load, maximum, padded, pointer, splat, store
@@ -18,6 +18,7 @@ from aebgpu.kernels.cpu.slab import apply_weights, multiply
 from aebgpu.kernels.stack import Stack, Visits
 
 SUM, MEASURE, APPLY = 1, 2, 4
+STIFFNESS, INVERSE_REPEATS, EXTRAS = -2 * LANES, -LANES, 2 * LANES  # the rows' extras lie just before their slab
 _GROUP = 8  # slabs whose sums share one addition across the lanes
 
 
@@ -25,7 +26,7 @@ _GROUP = 8  # slabs whose sums share one addition across the lanes
 def _observe(
     kind: int, layer: Any, noise: Any, visit: Any, chosen: Any, live: int, kept: Any, spare: Any, tally: Any
 ) -> Any:
-    """Replace the outputs' moments by their deltas, add to the noises' sums, and return the rows' stiffness."""
+    """Replace the outputs' moments by their deltas, add to the noises' sums, and return the rows' extras."""
     size, targets = layer.width * LANES, max(len(noise), 1)
     mean, var, slope, curvature = kept + layer.mean, kept + layer.var, spare, spare + size
     y, d_noise, weights = spare + 2 * size, spare + 3 * size, spare + 4 * size
@@ -35,17 +36,18 @@ def _observe(
             y[k * LANES + lane] = pointer(visit[1])[chosen[lane] * targets + k]
     differentiate(kind, layer.width, y, noise, mean, var, slope, curvature, d_noise)
     weight, bent, sloped = load(weights), splat(0), splat(0)
+    times, inverse = repeats(weight, layer.width, var, curvature)
     for at in range(0, size, LANES):
-        g, c = weigh(weight, load(var + at), load(slope + at), load(curvature + at))
+        g, c = load(slope + at), load(curvature + at)
         bent += load(var + at) * maximum(c, 0)
         sloped += load(var + at) * g * g
-        store(mean + at, g)
-        store(var + at, 0.5 * (g * g - c))
+        store(mean + at, times * g)
+        store(var + at, 0.5 * times * (g * g - c))
     for k in range(len(noise)):
         count, change = simd.totals(weight, weight * load(d_noise + k * LANES))
         tally[2 * k] += count
         tally[2 * k + 1] += change
-    return maximum(bent / maximum(sloped, 1e-20), 1)
+    return maximum(bent / maximum(sloped, 1e-20), 1), inverse
 
 
 @device_function
@@ -71,7 +73,7 @@ def _backward(layer: Any, below: Any, mean: Any, var: Any, square: Any, kept: An
 def _sum_first_layer(layer: Any, rows: Any, kept: Any, slopes: Any, curvatures: Any) -> None:
     stride, d_mean, bends = padded(layer.inputs), kept + layer.mean, kept + layer.var
     for at in range(0, layer.width * LANES, LANES):
-        store(bends + at, load(d_mean + at) * load(d_mean + at) - 2 * load(bends + at))
+        store(bends + at, load(d_mean + at) * load(kept + INVERSE_REPEATS) * load(d_mean + at) - 2 * load(bends + at))
     for i in range(0, stride, LANES):
         multiply(slopes + i, stride, d_mean, LANES, 1, rows + i, stride, layer.width, LANES, True)
         for at in range(i, LANES * stride, stride):
@@ -91,7 +93,7 @@ def _sum_layer(layer: Any, mean: Any, kept: Any, slab_size: int, slabs: int, slo
             for at in range(0, slabs * slab_size, slab_size):
                 g = load(d_mean + at) * load(z + at) + twice_mean * (load(d_var + at) * load(z_var + at))
                 slope += g
-                squares += g * g
+                squares += g * load(kept + (at + INVERSE_REPEATS)) * g
                 bends += load(d_var + at) * (load(z + at) * load(z + at) + load(z_var + at))
             total_slope, total_curvature = simd.totals(slope, squares - 2 * bends)
             slopes[layer.sums + j * stride + i] += total_slope
@@ -114,7 +116,7 @@ def _sum(
 ) -> None:
     first, total, order, chosen = plan[0], plan[-1], start_order(visit, turn), np.empty(LANES, np.int64)
     square, _, scratch, rows, spare, slabs = memory
-    slab_size, curvatures, tally = total.z + LANES, sums + total.sums, sums + 2 * total.sums
+    slab_size, curvatures, tally = total.z + EXTRAS, sums + total.sums, sums + 2 * total.sums
     for i in range(2 * total.sums + 2 * len(noise)):
         sums[i] = 0
     for i in range(plan[1].weights, total.weights):
@@ -126,7 +128,9 @@ def _sum(
             kept, position = grouped + index * slab_size, group + index * LANES
             slab.gather(visit, order, position, stop, first, chosen, rows)
             slab.forward(plan, rows, mean, var, square, kept, scratch)
-            store(kept + total.z, _observe(kind, plan[-2], noise, visit, chosen, stop - position, kept, spare, tally))
+            extras = _observe(kind, plan[-2], noise, visit, chosen, stop - position, kept, spare, tally)
+            store(kept + STIFFNESS, extras[0])
+            store(kept + INVERSE_REPEATS, extras[1])
             for layer in range(len(plan) - 2, 0, -1):
                 _backward(plan[layer], plan[layer - 1], mean, var, square, kept, scratch)
             _sum_first_layer(first, rows, kept, sums, curvatures)
@@ -156,7 +160,7 @@ def _measure(plan: Any, mean: Any, var: Any, count: int, sums: Any, memory: Any,
         moved_square[i] = np.float32(2) * mean[i] * step[i]
     rise = bend = splat(0)
     for position in range(0, count, LANES):
-        kept, change = slabs + position // LANES * (total.z + LANES), splat(0)
+        kept, change = slabs + position // LANES * (total.z + EXTRAS), splat(0)
         for index in range(len(plan) - 1):
             layer = plan[index]
             for weights, inputs, deltas in ((step, layer.z, layer.mean), (moved_square, layer.z_var, layer.var)):
@@ -166,7 +170,7 @@ def _measure(plan: Any, mean: Any, var: Any, count: int, sums: Any, memory: Any,
                 if index == 0:  # its inputs have no variance
                     break
         rise += change
-        bend += load(kept + total.z) * change * change
+        bend += change * load(kept + INVERSE_REPEATS) * change * load(kept + STIFFNESS)
     gain[0], gain[1] = simd.totals(rise, bend)
 
 
@@ -210,7 +214,14 @@ def _steps(
     for network in range(thread, len(means), threads):
         slot = thread if phases == SUM | MEASURE | APPLY else network
         base, sums, gain = pointer(memories[slot].ctypes.data), pointer(all_sums[slot].ctypes.data), gains[slot]
-        memory = base, base + starts[0], base + starts[1], base + starts[2], base + starts[3], base + starts[4]
+        memory = (
+            base,
+            base + starts[0],
+            base + starts[1],
+            base + starts[2],
+            base + starts[3],
+            base + (starts[4] + EXTRAS),
+        )
         mean, var, noise = pointer(means[network].ctypes.data), pointer(variances[network].ctypes.data), noises[network]
         for step in range(bounds.shape[1] - 1):
             start, stop = bounds[network, step], bounds[network, step + 1]
@@ -234,7 +245,7 @@ def minibatch(
         total["z_square"],
         LANES * (shape.sizes[0] + LANES),
         LANES * (4 * max(shape.sizes[1:]) + 1),
-        (int(batches.max()) // LANES + 1) * (total["z"] + LANES),
+        (int(batches.max()) // LANES + 1) * (total["z"] + EXTRAS),
     ]
     starts = np.cumsum(-(-np.array(pieces) // 16) * 16)  # in cache lines
     slots = networks if combine else min(networks, torch.get_num_threads())

@@ -13,7 +13,7 @@ from torch import Tensor
 from aebgpu.kernels.cpu import simd
 from aebgpu.kernels.cpu.gamma import absorb_log_noise, absorb_precision
 from aebgpu.kernels.cpu.jit import device_function, kernel, spread
-from aebgpu.kernels.cpu.likelihoods import GAUSSIAN, differentiate, weigh
+from aebgpu.kernels.cpu.likelihoods import GAUSSIAN, differentiate, repeats
 from aebgpu.kernels.cpu.moments import rectify, rectify_backward
 from aebgpu.kernels.cpu.order import row_at, start_order
 from aebgpu.kernels.cpu.simd import LANES, load, padded, pointer, splat, store, where
@@ -55,13 +55,13 @@ def _update_and_forward(weights: Any, units: Any, blocks: int, inputs: int, befo
 
 
 @device_function
-def _queue_update(weights: Any, units: Any, blocks: int, inputs: int, x: Any) -> int:
+def _queue_update(weights: Any, units: Any, blocks: int, inputs: int, x: Any, inverse: Any) -> int:
     """Leave the first layer's update for its next pass, except where a variance could turn negative."""
     skipped = 0
     for block in range(blocks):
         own = units + block * FIELDS
         slope = load(own + D_MEAN)
-        curvature = slope * slope - 2 * load(own + D_VAR)
+        curvature = slope * inverse * slope - 2 * load(own + D_VAR)
         store(own + D_VAR, curvature)
         if simd.count(curvature * load(own + VAR) > 0.99):
             for i in range(inputs):
@@ -107,8 +107,10 @@ def _rectify_deltas(units: Any, blocks: int) -> None:
 
 
 @device_function
-def _forward(weights: Any, below: Any, units: Any, blocks: int, size: int, scale: float) -> None:
-    for j in range(size):
+def _forward(memory: Any, lower: Any, layer: Any) -> None:
+    weights, units, below = memory + layer.weights, memory + layer.units, memory + lower.units
+    blocks, scale = lower.blocks, layer.scale
+    for j in range(layer.width):
         mean = var = spread_var = splat(0)
         for block in range(blocks):
             m, own = load(weights), below + block * FIELDS
@@ -122,11 +124,11 @@ def _forward(weights: Any, below: Any, units: Any, blocks: int, size: int, scale
 
 
 @device_function
-def _backward(weights: Any, below: Any, units: Any, blocks: int, size: int, scale: float) -> int:
+def _backward(memory: Any, lower: Any, layer: Any, inverse: Any) -> int:
     """Pass a layer's deltas to the layer below, and update its weights."""
-    skipped = 0
-    for j in range(size - 1, -1, -1):
-        unit, at = _field(units, j), weights + j * blocks * PAIR
+    below, blocks, scale, skipped = memory + lower.units, lower.blocks, layer.scale, 0
+    for j in range(layer.width - 1, -1, -1):
+        unit, at = _field(memory + layer.units, j), memory + (layer.weights + j * blocks * PAIR)
         d_mean, d_var = splat(unit[D_MEAN] * scale), splat(unit[D_VAR] * scale * scale)
         twice = 2 * d_var
         for block in range(blocks):
@@ -135,14 +137,14 @@ def _backward(weights: Any, below: Any, units: Any, blocks: int, size: int, scal
             store(own + D_MEAN, load(own + D_MEAN) + d_mean * m + twice_v * z)
             store(own + D_VAR, load(own + D_VAR) + d_var * (m * m + v))
             shift = d_mean * v * z + twice_v * m * load(own + Z_VAR)
-            skipped += _absorb(at, shift, shift * shift - twice_v * v * load(own + Z_SQUARE))
+            skipped += _absorb(at, shift, shift * inverse * shift - twice_v * v * load(own + Z_SQUARE))
             at = at + PAIR
     return skipped
 
 
 @device_function
-def _observe(kind: int, outputs: int, units: Any, y: Any, targets: int, weight: float, noise: Any, spare: Any) -> None:
-    """Set the outputs' deltas from the likelihood, and update the noise."""
+def _observe(kind: int, outputs: int, units: Any, y: Any, targets: int, weight: float, noise: Any, spare: Any) -> Any:
+    """Set the outputs' deltas from the likelihood, update the noise, and return the inverse of the row's repeats."""
     size = outputs * LANES
     mean, var, slope, curvature = spare, spare + size, spare + 2 * size, spare + 3 * size
     target, d_noise = spare + 4 * size, spare + 5 * size
@@ -152,11 +154,10 @@ def _observe(kind: int, outputs: int, units: Any, y: Any, targets: int, weight: 
     for k in range(targets):
         store(target + k * LANES, y[k])
     differentiate(kind, outputs, target, noise, mean, var, slope, curvature, d_noise)
+    times, inverse = (splat(1), splat(1)) if weight == 1 else repeats(splat(weight), outputs, var, curvature)
     for k in range(outputs):
         g, c, unit = load(slope + k * LANES), load(curvature + k * LANES), _field(units, k)
-        if weight != 1:
-            g, c = weigh(splat(weight), load(var + k * LANES), g, c)
-        unit[D_MEAN], unit[D_VAR] = simd.first(g), simd.first(0.5 * (g * g - c))
+        unit[D_MEAN], unit[D_VAR] = simd.first(times * g), simd.first(0.5 * times * (g * g - c))
     for k in range(len(noise)):
         a, b = noise[k, 0], noise[k, 1]
         if kind == GAUSSIAN and weight == 1:
@@ -166,6 +167,7 @@ def _observe(kind: int, outputs: int, units: Any, y: Any, targets: int, weight: 
             noise[k, 0], noise[k, 1] = absorb_log_noise(
                 a, b, np.float64(weight), np.float64(weight * d_noise[k * LANES])
             )
+    return inverse
 
 
 @device_function
@@ -190,28 +192,14 @@ def _sweep(plan: Any, kind: int, noise: Any, visit: Any, turn: int, stop: int, m
         for index in range(1, len(plan)):
             below, layer = plan[index - 1], plan[index]
             _rectify_units(memory + below.units, below.blocks)
-            _forward(
-                memory + layer.weights,
-                memory + below.units,
-                memory + layer.units,
-                below.blocks,
-                layer.width,
-                layer.scale,
-            )
+            _forward(memory, below, layer)
         weight = row_weights[row] if visit[2] else np.float32(1)
-        _observe(kind, last.width, memory + last.units, y + row * targets, targets, weight, noise, spare)
+        inverse = _observe(kind, last.width, memory + last.units, y + row * targets, targets, weight, noise, spare)
         for index in range(len(plan) - 1, 0, -1):
             below, layer = plan[index - 1], plan[index]
-            skipped += _backward(
-                memory + layer.weights,
-                memory + below.units,
-                memory + layer.units,
-                below.blocks,
-                layer.width,
-                layer.scale,
-            )
+            skipped += _backward(memory, below, layer, inverse)
             _rectify_deltas(memory + below.units, below.blocks)
-        skipped += _queue_update(memory, memory + first.units, first.blocks, inputs, now)
+        skipped += _queue_update(memory, memory + first.units, first.blocks, inputs, now, inverse)
     return skipped
 
 

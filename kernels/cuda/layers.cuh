@@ -12,10 +12,13 @@ struct Context {
     const float* row;  // staged inputs, targets and weight
     int parity;        // picks one of two mailboxes, so that a row needs only one barrier for its outputs
     int skipped;
+    float inverse_repeats;
 
     __device__ int part() const { return threadIdx.x % SPLIT; }
     __device__ int unit(int u) const { return u * GROUPS + threadIdx.x / SPLIT; }
     __device__ float weight() const { return WEIGHTED ? row[WEIGHT_AT] : 1; }
+    // Deltas carry the row's repeats, so a square of them has one too many.
+    __device__ float square(float delta) const { return WEIGHTED ? delta * inverse_repeats * delta : delta * delta; }
     __device__ float* noise() const { return scratch + NOISE_AT + parity * NOISES; }
     __device__ Moments* output_sums(int k) const { return (Moments*)(scratch + OUTPUTS_AT) + (parity * OUTPUTS + k) * WARPS; }
 
@@ -75,7 +78,7 @@ __device__ __forceinline__ void backward(Context& c, Moments& weight, Moments z,
     const float twice = 2 * delta.var * weight.var;
     below += {delta.mean * weight.mean + twice * z.mean, delta.var * (weight.mean * weight.mean + weight.var)};
     const float shift = delta.mean * weight.var * z.mean + twice * weight.mean * z.var;
-    c.update(weight, shift, shift * shift - twice * weight.var * (z.mean * z.mean + z.var), counts);
+    c.update(weight, shift, c.square(shift) - twice * weight.var * (z.mean * z.mean + z.var), counts);
 }
 
 struct OutputLayer {
@@ -103,10 +106,12 @@ struct OutputLayer {
 #pragma unroll(UNROLL)
         for (int k = 0; k < OUTPUTS; k++) out[k] = c.output(k);
         differentiate<OUTPUTS>(c.row + TARGETS_AT, c.noise(), out, bends);
+        const float times = WEIGHTED ? repeats<OUTPUTS>(c.weight(), out, bends) : 1;
+        c.inverse_repeats = 1 / fmaxf(times, 1e-20f);
 #pragma unroll(UNROLL)
         for (int k = 0; k < OUTPUTS; k++) {
-            const Bend bend = WEIGHTED ? weigh(c.weight(), out[k].var, bends[k]) : bends[k];
-            const Moments delta = Own::scaled({bend.slope, 0.5f * (bend.slope * bend.slope - bend.curvature)});
+            const Bend bend = bends[k];
+            const Moments delta = Own::scaled({times * bend.slope, 0.5f * times * (bend.slope * bend.slope - bend.curvature)});
 #pragma unroll(Own::UNROLL_UNITS)
             for (int u = 0; u < Own::UNITS; u++) backward(c, tile.at(c, u, k), in[u].out, delta, d_in[u], c.part() == 0);
         }
@@ -229,7 +234,7 @@ struct FirstLayer : ReluLayer<0> {
         find_deltas(c, sums, deltas);
 #pragma unroll(Own::UNROLL_UNITS)
         for (int u = 0; u < Own::UNITS; u++) {
-            const float slope = deltas[u].mean, curvature = slope * slope - 2 * deltas[u].var;
+            const float slope = deltas[u].mean, curvature = c.square(slope) - 2 * deltas[u].var;
             if (curvature * sums[u].var < 0.99f)  // none of the unit's variances can turn negative
                 for_inputs(c, u, [&](Moments& weight, float x, int k) {
                     const float step = KEEP_STEPS ? steps[u * Own::COLUMNS + k] : weight.var * x;

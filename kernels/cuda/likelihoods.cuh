@@ -88,8 +88,11 @@ __device__ __forceinline__ void differentiate(const float* y, const float* noise
     }
 }
 
-// A row that counts `weight` times.
-__device__ __forceinline__ Bend weigh(float weight, float var, Bend bend) {
-    const float share = weight / fmaxf(1 + (weight - 1) * fmaxf(bend.curvature, 0) * var, 1e-6f);
-    return {share * bend.slope, share * bend.curvature};
+// ops.likelihoods.repeats
+template <int OUTPUTS>
+__device__ __forceinline__ float repeats(float weight, const Moments* out, const Bend* bends) {
+    float explained = 0;
+#pragma unroll(unrolled(OUTPUTS))
+    for (int k = 0; k < OUTPUTS; k++) explained = fmaxf(explained, out[k].var * bends[k].curvature);
+    return weight / fmaxf(1 + (weight - 1) * explained, 1e-6f);
 }

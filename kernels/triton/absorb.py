@@ -27,7 +27,7 @@ def _stretch(size: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _sum_products(
     mean: tl.tensor, deltas: tl.tensor, inputs: tl.tensor, has_unit: tl.tensor, has_feature: tl.tensor,
-    tiles: tl.tensor, LAYER: tl.constexpr, PLAN: tl.constexpr,
+    inverses: tl.tensor, tiles: tl.tensor, LAYER: tl.constexpr, PLAN: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
     """`ops.network.weight_sums`, over `tiles` of rows. `deltas` and `inputs` point into the first row's record."""
     row = tl.arange(0, ROWS) * PLAN.record
@@ -37,15 +37,17 @@ def _sum_products(
         d_mean = tl.load(deltas + row[None, :], has_unit, 0.0)
         d_var = tl.load(deltas + LAYER.width + row[None, :], has_unit, 0.0)
         z = tl.load(inputs + row[:, None], has_feature, 0.0)
+        inverse = tl.load(inverses + tl.arange(0, ROWS)[None, :])
         slope = add_dot(slope, d_mean, z, PLAN)
-        curvature = add_dot(curvature, d_mean * d_mean - 2 * d_var, z * z, PLAN)
+        curvature = add_dot(curvature, d_mean * inverse * d_mean - 2 * d_var, z * z, PLAN)
         if not LAYER.is_first:
             z_var = tl.load(inputs + LAYER.depth + row[:, None], has_feature, 0.0)
             through_var = add_dot(through_var, d_var, z_var, PLAN)
-            cross = add_dot(cross, d_mean * d_var, z * z_var, PLAN)
-            square = add_dot(square, d_var * d_var, z_var * z_var, PLAN)
+            cross = add_dot(cross, d_mean * inverse * d_var, z * z_var, PLAN)
+            square = add_dot(square, d_var * inverse * d_var, z_var * z_var, PLAN)
         deltas += ROWS * PLAN.record
         inputs += ROWS * PLAN.record
+        inverses += ROWS
     if not LAYER.is_first:
         slope += 2 * mean * through_var
         curvature += 4 * mean * (cross + mean * square) - 2 * through_var
@@ -54,8 +56,8 @@ def _sum_products(
 
 @triton.jit
 def _sum_thin(
-    mean: tl.tensor, deltas: tl.tensor, inputs: tl.tensor, has_feature: tl.tensor, tiles: tl.tensor,
-    LAYER: tl.constexpr, PLAN: tl.constexpr,
+    mean: tl.tensor, deltas: tl.tensor, inputs: tl.tensor, has_feature: tl.tensor, inverses: tl.tensor,
+    tiles: tl.tensor, LAYER: tl.constexpr, PLAN: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
     """`_sum_products` for one output, row by row."""
     row = tl.arange(0, ROWS)[:, None] * PLAN.record
@@ -66,14 +68,19 @@ def _sum_thin(
         z, z_var = tl.load(inputs + row, has_feature, 0.0), tl.load(inputs + LAYER.depth + row, has_feature, 0.0)
         g = thin_slope(mean, z, z_var, d_mean, d_var)
         slope += g
-        curvature += g * g - 2 * d_var * (z * z + z_var)
+        curvature += g * tl.load(inverses + tl.arange(0, ROWS)[:, None]) * g - 2 * d_var * (z * z + z_var)
         deltas += ROWS * PLAN.record
         inputs += ROWS * PLAN.record
+        inverses += ROWS
     return tl.sum(slope, 0, keep_dims=True), tl.sum(curvature, 0, keep_dims=True)
 
 
 @triton.jit
-def _sum_block(work: Workspace, record: tl.tensor, tiles: tl.tensor, LAYER: tl.constexpr, PLAN: tl.constexpr) -> None:
+def _sum_block(
+    work: Workspace, start: tl.tensor, capacity: tl.tensor, tiles: tl.tensor, LAYER: tl.constexpr, PLAN: tl.constexpr
+) -> None:
+    record = own_rows(work.records, start, capacity, PLAN.record)
+    inverses = own_rows(work.inverse_repeats, start, capacity, 1)
     block, across = tl.program_id(0) - LAYER.first_block, tl.cdiv(LAYER.depth, LAYER.block_inputs)
     unit = block // across * LAYER.block_units + tl.arange(0, LAYER.block_units)[:, None]
     feature = block % across * LAYER.block_inputs + tl.arange(0, LAYER.block_inputs)[None, :]
@@ -82,9 +89,9 @@ def _sum_block(work: Workspace, record: tl.tensor, tiles: tl.tensor, LAYER: tl.c
     mean = tl.load(own(work.weights, WEIGHT_PLANES * PLAN.plane) + at, inside, 0.0)
     deltas, inputs = record + LAYER.planes + 2 * LAYER.width + unit, record + LAYER.source + feature
     if LAYER.is_thin:
-        slope, curvature = _sum_thin(mean, deltas, inputs, has_feature, tiles, LAYER, PLAN)
+        slope, curvature = _sum_thin(mean, deltas, inputs, has_feature, inverses, tiles, LAYER, PLAN)
     else:
-        slope, curvature = _sum_products(mean, deltas, inputs, has_unit, has_feature, tiles, LAYER, PLAN)
+        slope, curvature = _sum_products(mean, deltas, inputs, has_unit, has_feature, inverses, tiles, LAYER, PLAN)
     part = own_rows(work.parts, tl.program_id(1), tl.num_programs(1), 2 * PLAN.plane)
     tl.store(part + at, slope, inside)
     tl.store(part + PLAN.plane + at, curvature, inside)
@@ -102,7 +109,7 @@ def _sum_parts(work: Workspace, capacity: tl.tensor, PLAN: tl.constexpr) -> None
     for i in tl.static_range(len(PLAN.layers)):
         first = PLAN.layers[i].first_block
         if (block >= first) & (block < first + PLAN.layers[i].blocks):
-            _sum_block(work, own_rows(work.records, start, capacity, PLAN.record), tiles, layer_at(PLAN, i), PLAN)
+            _sum_block(work, start, capacity, tiles, layer_at(PLAN, i), PLAN)
 
 
 @triton.jit
@@ -173,10 +180,11 @@ def _gain(work: Workspace, capacity: tl.tensor, PLAN: tl.constexpr) -> tuple[tl.
     for first in range(0, size, _SUMMED):
         index, change = first + tl.arange(0, _SUMMED), tl.zeros((_SUMMED,), tl.float32)
         stiffness = tl.load(own_rows(work.stiffness, index, capacity, 1), index < size, 0.0)
+        inverse = tl.load(own_rows(work.inverse_repeats, index, capacity, 1), index < size, 0.0)
         for tile in range(PLAN.tiles):
             change += tl.load(own_rows(work.changes, index, capacity, PLAN.tiles) + tile, index < size, 0.0)
         rise += change
-        bend += stiffness * change * change
+        bend += change * inverse * change * stiffness
     return tl.sum(rise), tl.sum(bend)
 
 

@@ -107,7 +107,6 @@ def differentiate(
 
 
 @triton.jit
-def weigh(weight: tl.tensor, var: tl.tensor, slope: tl.tensor, curvature: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The slope and curvature of rows that count `weight` times."""
-    share = weight / tl.maximum(1 + (weight - 1) * tl.maximum(curvature, 0.0) * var, 1e-6)
-    return share * slope, share * curvature
+def repeats(weight: tl.tensor, var: tl.tensor, curvature: tl.tensor) -> tl.tensor:
+    explained = tl.maximum(tl.max(var * curvature, 1, keep_dims=True), 0.0)
+    return weight / tl.maximum(1 + (weight - 1) * explained, 1e-6)

@@ -32,6 +32,8 @@ class Workspace(NamedTuple):
     """(networks, capacity, record)"""
     stiffness: Tensor
     """(networks, capacity)"""
+    inverse_repeats: Tensor
+    """(networks, capacity). A row's deltas carry its repeats, so a square of them has one too many."""
     changes: Tensor
     """(networks, capacity, tiles): each tile of units' part in a row's derivative along the step."""
     parts: Tensor
@@ -59,6 +61,7 @@ def allocate(plan: Plan, networks: int, capacity: int, device: torch.device) -> 
         chosen=empty(capacity, dtype=torch.int64),
         records=empty(capacity, plan.record).zero_(),
         stiffness=empty(capacity),
+        inverse_repeats=empty(capacity),
         changes=empty(capacity, plan.tiles),
         parts=empty(min(plan.splits, capacity // ROWS.value), 2, plan.plane).zero_(),
         tallies=empty(capacity // ROWS.value, 2, plan.columns),

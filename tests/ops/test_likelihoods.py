@@ -51,10 +51,11 @@ def test_heteroscedastic_is_close_to_fine_quadrature():
     torch.testing.assert_close(got, derivatives(log_z, MEAN), rtol=0.02, atol=1e-3)
 
 
-def test_a_weight_divides_gaussian_noise():
+def test_repeats_are_exact_for_a_linear_model():
     y, mean, var = torch.ones(3, 1), MEAN[:, :1], VAR[:, :1]
-    got = likelihoods.weigh(torch.tensor(2.5), var, *likelihoods.gaussian(y, mean, var, NOISE)[:2])
-    torch.testing.assert_close(got, likelihoods.gaussian(y, mean, var, NOISE / 2.5)[:2])
+    slope, curvature, _ = likelihoods.gaussian(y, mean, var, NOISE)
+    times = likelihoods.repeats(torch.tensor(2.5), var, curvature)
+    torch.testing.assert_close((times * slope, times * curvature), likelihoods.gaussian(y, mean, var, NOISE / 2.5)[:2])
 
 
 @pytest.mark.parametrize(("var", "error"), [(0.0, 0.0), (0.3, 1.0), (2.0, -3.5)])

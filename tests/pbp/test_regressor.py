@@ -111,14 +111,23 @@ def test_zero_weight_is_absence(make, problem):
 
 @BOTH
 @pytest.mark.parametrize("batch_size", [1, 32])
-def test_weights_count_as_repeats(make, batch_size):
+@pytest.mark.parametrize("unit", [1e-6, 1e6])
+def test_weights_count_by_their_ratios(make, batch_size, unit):
     random = np.random.default_rng(0)
     X, high = random.standard_normal((2000, 1)), random.random(2000) < 0.5
     y = high + random.standard_normal(2000)
-    model = make(batch_size=batch_size, random_state=0).fit(X, y, np.where(high, 4.0, 1.0))
+    model = make(batch_size=batch_size, random_state=0).fit(X, y, unit * np.where(high, 4.0, 1.0))
     mean, std = model.predict(X, return_std=True)
     assert mean.mean() == pytest.approx(0.8, abs=0.1)
     assert std.mean() == pytest.approx(1.16**0.5, rel=0.07)
+
+
+@BOTH
+def test_very_uneven_weights_do_not_inflate_the_variances(make, problem, scores):
+    X, y = problem(3000)
+    model = make(random_state=0).fit(X, y, np.random.default_rng(0).lognormal(0, 1.5, len(y)))
+    assert model.posterior_.var.max() < 10
+    assert scores(model)[0] < 3.7
 
 
 def test_kinds_of_input_agree(problem):

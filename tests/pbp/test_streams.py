@@ -1,7 +1,11 @@
 import numpy as np
 import pytest
+import torch
 
 from aebgpu import PBPRegressor
+from aebgpu.pbp.data import Data
+from aebgpu.pbp.scaling import Statistics
+from aebgpu.pbp.settings import Settings
 
 BOTH = pytest.mark.parametrize("make", [PBPRegressor, PBPRegressor.paper], ids=["default", "paper"])
 
@@ -31,14 +35,12 @@ def test_a_stream_outgrows_its_first_rows(make, problem, scores, start):
 def test_new_scaling_keeps_the_function(make, problem):
     X, y = problem(500)
     model = make(random_state=0).fit(X, y)
-    before = model.predict(X, return_std=True)
-    shifted = problem(500, seed=1)[0] * [1.3, 1, 1, 0.9] + [0.3, 0, 0, 0]
-    # A copy has no say in the weights if it is exactly what the model expects, but it moves the statistics.
-    seen = model.partial_fit(shifted, model.predict(shifted)).posterior_.scaling
-    assert seen.rows == 1000
-    mean, std = model.predict(X, return_std=True)
-    assert np.std(mean - before[0]) < 0.4
-    assert 0.6 < np.median(std / before[1]) < 1.05
+    before = model.predict_distribution(X)
+    moved = Statistics.of(Data(X * [1.3, 1, 1, 0.9] + [0.5, 0, 0, 0], 1.2 * y, None), torch.device("cpu"))
+    model.posterior_ = model.posterior_.rescaled(moved, Settings.of(model))
+    after = model.predict_distribution(X)
+    assert np.abs(after.mean - before.mean).mean() < 0.1
+    assert np.median(after.std / before.std) == pytest.approx(1, abs=0.03)
 
 
 def test_a_column_that_wakes_late_is_learnt(problem):
