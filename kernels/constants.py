@@ -1,6 +1,6 @@
 """Numbers that the kernels of every language and their definitions share."""
 
-MAX_ERROR = 12.0
+MAX_ERROR = 8.0
 """A row counts as at most this many predictive standard deviations from the mean."""
 MAX_LOG_NOISE = 12.0
 """Input-dependent noise stays within a factor exp(MAX_LOG_NOISE) of its base variance."""

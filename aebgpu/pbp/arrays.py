@@ -17,7 +17,7 @@ def is_cupy(value: Any) -> bool:
 
 
 def as_array(value: Any, name: str, ranks: tuple[int, ...] = (2,)) -> Array:
-    """`value` as numbers in an array or a tensor with one of the given numbers of dimensions, copied only if need be."""
+    """`value` as an array or a tensor of numbers with one of the given ranks, copied only if need be."""
     if is_cupy(value):
         value = torch.from_dlpack(value)
     if isinstance(value, Tensor):

@@ -97,8 +97,8 @@ def _shares(
 ) -> tuple[float, float]:
     """The shares of a member's squared error on a new row that all have in common, and that `scatter` accounts for.
 
-    No row is new to them all, so the first lies between two bounds: what the member's error shares with the error of the
-    others, which have fitted the row, and all of it but their scatter on that row. It is their harmonic mean.
+    No row is new to them all, so the first is the harmonic mean of two bounds: what the member's error shares with
+    the error of the others, which have fitted the row, and all of it but their scatter on that row.
     """
     squares = weight * error**2
     weight = weight / (1 + squares / (20 * np.median(squares) + 1e-100))  # outliers would settle it alone

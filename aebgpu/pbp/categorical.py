@@ -14,7 +14,7 @@ _DRAWS = 16  # pairs of opposite draws of each member's logits
 
 
 def class_log_probs(mean: Tensor, var: Tensor | None, sharpness: Tensor | float) -> Tensor:
-    """(..., classes), for logits with the given moments, times `sharpness`. One logit is a probit of the second class."""
+    """(..., classes), for logits with these moments, times `sharpness`. One logit is a probit of the second class."""
     mean, var = mean * sharpness, mean.new_zeros(1) if var is None else var * sharpness**2
     if mean.shape[-1] == 1:
         z = mean * (1 + var).rsqrt()

@@ -98,7 +98,7 @@ class PBPClassifier(ClassifierMixin, PBPEstimator):
         super()._restore(posterior, description)
         labels, dtype = description["classes"], np.dtype(description["classes_dtype"])
         self.classes_ = (
-            np.array(labels, object) if dtype == object else np.frombuffer(bytes.fromhex(labels), dtype).copy()
+            np.array(labels, object) if dtype.kind == "O" else np.frombuffer(bytes.fromhex(labels), dtype).copy()
         )
         if len(self.classes_) != max(posterior.shape.sizes[-1], 2):
             raise ValueError("the classes do not match the outputs")

@@ -157,7 +157,7 @@ class PBPEstimator(BaseEstimator):
             outgrown = not streaming or seen.rows >= _RESCALE_GROWTH * posterior.scaling.rows
             posterior = posterior.rescaled(seen, settings) if outgrown else dataclasses.replace(posterior, seen=seen)
         if streaming:
-            once = {"n_epochs": 1, "average": False, "validation_fraction": 0, "refine_prior": False}
+            once = {"n_epochs": 1, "retention": 1, "average": False, "validation_fraction": 0, "refine_prior": False}
             settings = dataclasses.replace(settings, **once)  # type: ignore[arg-type]
         return Job(posterior, data, settings, streaming)
 

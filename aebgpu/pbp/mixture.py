@@ -79,7 +79,7 @@ class Mixture:
         count, generator = whole("n_samples", n_samples), seeded_generator(random_state)
 
         def draw(_rows: slice, shares: Tensor, means: Tensor, stds: Tensor) -> Tensor:
-            nodes, members, rows, _ = stds.shape
+            _, members, rows, _ = stds.shape
             size = count, rows, 1
             node = torch.multinomial(shares.flatten().cpu(), count * rows, True, generator=generator).view(size)
             chosen = (node * members + torch.randint(members, size, generator=generator)).to(stds.device)
@@ -111,7 +111,7 @@ class Mixture:
         return shares, nodes.outer(tail).exp()
 
     def _by_block(self, function: Callable[[slice, Tensor, Tensor, Tensor], Tensor]) -> Tensor:
-        """Join `function(rows, shares, means, stds)` of the components, which broadcast to (nodes, members, rows, targets)."""
+        """Join `function(rows, shares, means, stds)` over blocks of components (nodes, members, rows, targets)."""
         _, members, count, _ = self._outputs.shape
         (shares, factors), spread, results = self._nodes, self._posterior.spread, []
         for rows in arrays.blocks(count, 4 * len(shares) * members * self._targets, self._scale.device):

@@ -44,17 +44,6 @@ class Result(NamedTuple):
     best_epoch: int
 
 
-def _retention(job: Job, rows: int) -> float:
-    """The share of the weights' learnt precision that is kept before a pass through that many rows."""
-    if not job.streaming:
-        return max(job.settings.retention, _LEAST_MEMORY / (_LEAST_MEMORY + rows))
-    # `fit` counts each row several times. As new rows come, that wears off, until every row counts once.
-    earlier = job.posterior.seen.rows - rows
-    if job.settings.retention == 1 or job.posterior.absorbed <= earlier:
-        return 1.0
-    return max(earlier / job.posterior.absorbed, (earlier / job.posterior.seen.rows) ** 2)
-
-
 class Training:
     """Nothing in an epoch waits for the device. All that changes is in `state`, which is what a checkpoint holds."""
 
@@ -85,7 +74,8 @@ class Training:
         self._kept = "best_" if self._validation else self._candidate
         for prefix in {self._candidate, self._kept} - {""}:
             self.state |= {f"{prefix}weights": weights.clone(), f"{prefix}noise": noise.clone()}
-        self._retentions = np.array([_retention(job, feed.rows) for job, feed in zip(jobs, self._feeds, strict=True)])
+        rows = np.array([feed.rows for feed in self._feeds])
+        self._retentions = np.maximum(settings.retention, _LEAST_MEMORY / (_LEAST_MEMORY + rows))
         by_network = torch.from_numpy(self._retentions.repeat(settings.n_estimators)[:, None]).float()
         self._weight_retentions = upload(by_network, noise.device)
 
@@ -96,7 +86,7 @@ class Training:
         if showing := verbose and self._ranks.is_first:
             epochs = tqdm(epochs, initial=epochs.start, total=epochs.stop, unit="epoch")
         for epoch in epochs:
-            if self._retentions.min() < 1:
+            if settings.retention < 1:
                 self._forget()
             self._absorb(epoch)
             if settings.refine_prior:
@@ -157,9 +147,7 @@ class Training:
         prior = prior_precision(self.state["factors"], self._settings)
         var.reciprocal_().sub_(prior).mul_(self._weight_retentions).add_(prior).reciprocal_()
         variance, (a, b) = base_noise(noise).clamp_(min=_LEAST_NOISE), noise.unbind(-1)
-        a.sub_(GAMMA_START).mul_(self._retentions[0] if self._jobs[0].streaming else self._settings.retention).add_(
-            GAMMA_START
-        )
+        a.sub_(GAMMA_START).mul_(self._settings.retention).add_(GAMMA_START)
         torch.mul(a - 1, variance, out=b)
         absorbed = self.state["absorbed"].numpy()
         absorbed[:] = (absorbed * self._retentions).round()
