@@ -18,6 +18,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(encoding="utf-8")  # whatever the locale, as in the files that we write
     try:
         importlib.import_module(f"aebgpu.cli.{options.command}").run(options)
+        sys.stdout.flush()
         return 0
     except KeyboardInterrupt:
         return 130

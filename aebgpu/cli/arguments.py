@@ -8,6 +8,8 @@ from typing import Any
 DELIMITERS = {"tab": "\t", "semicolon": ";", "pipe": "|", "comma": ",", "space": " "}
 """In the order in which they are tried: the later ones also occur inside values."""
 
+_COLUMNS: dict[str, Any] = {"nargs": "+", "action": "extend", "default": [], "metavar": "COLUMN"}
+
 
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
@@ -42,10 +44,9 @@ def _add_training(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--quiet", action="store_true", help="show no progress bar")
 
     group = parser.add_argument_group("columns, by name or zero-based position")
-    columns: dict[str, Any] = {"nargs": "+", "action": "extend", "default": [], "metavar": "COLUMN"}
-    group.add_argument("--target", required=True, help="what to predict", **columns)
-    group.add_argument("--drop", help="leave these out", **columns)
-    group.add_argument("--text", help="treat these as categories, whatever they look like", **columns)
+    group.add_argument("--target", required=True, help="what to predict", **_COLUMNS)
+    group.add_argument("--drop", help="leave these out", **_COLUMNS)
+    group.add_argument("--text", help="treat these as categories, whatever they look like", **_COLUMNS)
     group.add_argument("--task", choices=("regression", "classification"), help="default: regression for numbers")
 
     held_out = parser.add_argument_group("scores on held-out rows").add_mutually_exclusive_group()
@@ -61,9 +62,12 @@ def _add_training(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_model_and_table(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", type=Path, help="a file written by `aebgpu fit`")
+    parser.add_argument("model", type=Path, help="a file written by `aebgpu fit`, or by `save` in Python")
     _add_table(parser)
     parser.add_argument("--level", type=fraction, default=0.9, help="the intervals' probability (default: 0.9)")
+    group = parser.add_argument_group("for a model saved from Python: columns, by name or zero-based position")
+    group.add_argument("--target", help="what the model predicts", **_COLUMNS)
+    group.add_argument("--drop", help="other columns that it does not take", **_COLUMNS)
 
 
 def _add_table(parser: argparse.ArgumentParser) -> None:

@@ -18,6 +18,7 @@ _SHARES = ("coverage", "accuracy")
 
 def regression_scores(distribution: Any, y: np.ndarray, level: float = 0.9) -> list[Scores]:
     """One set of scores for each output. The log-likelihood is the mean over rows."""
+    y = y.reshape(distribution.mean.shape)  # a model fitted to one column of a matrix predicts one
     lower, upper = distribution.interval(level)
     per_row = (distribution.mean - y) ** 2, distribution.log_prob(y), (lower <= y) & (y <= upper)
     means = (values.reshape(len(y), -1).mean(axis=0, dtype=np.float64).tolist() for values in per_row)

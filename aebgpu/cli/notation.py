@@ -8,13 +8,17 @@ from collections.abc import Iterable
 MISSING = frozenset({"", "?", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null"})
 
 # Thousands must come in strict groups of three. Under pandas's own `thousands` option "1.5" would be 15.
+# None is a decimal mark that nothing has settled: "1.5" is then a number, and "1,234" is not.
 _NUMBER = {
     decimal: re.compile(
-        rf"[-+]?(?:(?:\d+|[1-9]\d{{0,2}}(?:[{other} ']\d{{3}})+)(?:[{decimal}]\d*)?|[{decimal}]\d+)(?:[eE][-+]?\d+)?"
+        rf"[-+−]?(?:(?:\d+|[1-9]\d{{0,2}}(?:[{group} ']\d{{3}})+)(?:[{mark}]\d*)?|[{mark}]\d+)(?:[eE][-+]?\d+)?"
     )
-    for decimal, other in (".,", ",.")
+    for decimal, mark, group in ((".", ".", ","), (",", ",", "."), (None, ".", ""))
 }
-_AS_PYTHON = {".": str.maketrans("", "", ", '"), ",": str.maketrans(",", ".", ". '")}
+_FROM_POINT, _FROM_COMMA = str.maketrans("−", "-", ", '"), str.maketrans("−,", "-.", ". '")
+_WHOLE_NUMBER = re.compile(r"^(-?\d+)\.0$")
+_CODE = re.compile(r"0\d+")
+_DATE = re.compile(r"\d{1,4}([-/.])(?:\d\d?|[A-Za-z]{3})\1\d{1,4}(?:[ T]\d.*)?|\d\d?:\d\d.*|\d{4}-[01]\d")
 _QUANTITY = re.compile(r"[-+]?(?:[$€£¥] ?-?[\d.,' ]+|[\d.,' ]+[^\d\s]{1,4}\d?)")
 
 
@@ -27,13 +31,31 @@ def name_key(name: str) -> str:
     return tidy(name).casefold()
 
 
-def to_number(text: str, decimal: str) -> float:
+def category(text: str) -> str:
+    """One spelling for what exports respell: 3.0 is "3", and TRUE is "True"."""
+    text = tidy(text)
+    return text.capitalize() if text.lower() in ("true", "false") else _WHOLE_NUMBER.sub(r"\1", text)
+
+
+def to_number(text: str, decimal: str | None) -> float:
     """The value of tidy `text`, or NaN if it is not a number with this decimal mark."""
-    return float(text.translate(_AS_PYTHON[decimal])) if _NUMBER[decimal].fullmatch(text) else math.nan
+    if not _NUMBER[decimal].fullmatch(text):
+        return math.nan
+    return float(text.translate(_FROM_COMMA if decimal == "," else _FROM_POINT))
 
 
 def is_number(text: str) -> bool:
     return any(pattern.fullmatch(text) for pattern in _NUMBER.values())
+
+
+def is_code(text: str) -> bool:
+    """Whether `text` is like "007"."""
+    return bool(_CODE.fullmatch(text))
+
+
+def is_date(text: str) -> bool:
+    """Whether `text` is like "2024-03-01", "1/3/24" or "12:30"."""
+    return bool(_DATE.fullmatch(text))
 
 
 def has_unit(text: str) -> bool:
@@ -42,12 +64,6 @@ def has_unit(text: str) -> bool:
 
 
 def decimal_mark(texts: Iterable[str]) -> str | None:
-    """The mark that most of the numbers in `texts` need, or None if all that have a comma read both ways."""
-    lead_of_point, has_comma = 0, False
-    for text in texts:
-        with_point, with_comma = (bool(_NUMBER[decimal].fullmatch(text)) for decimal in ".,")
-        lead_of_point += with_point - with_comma
-        has_comma |= with_comma and "," in text
-    if lead_of_point < 0:
-        return ","
-    return None if has_comma and lead_of_point == 0 else "."
+    """The mark that most of the numbers in `texts` need, if any does."""
+    lead = sum(bool(_NUMBER["."].fullmatch(text)) - bool(_NUMBER[","].fullmatch(text)) for text in texts)
+    return None if lead == 0 else "." if lead > 0 else ","

@@ -18,6 +18,8 @@ def check_output(path: Path | None, *inputs: Path) -> None:
         raise ValueError(f"{path} is an input of this command. Choose another name for the output.")
     if path.exists() and not path.is_file():
         raise ValueError(f"{path} is a folder or a device. Name a file for the output.")
+    if path.exists() and not os.access(path, os.W_OK):
+        raise ValueError(f"{path} is read-only. Choose another name for the output.")
     if not os.access(path.resolve().parent, os.W_OK):
         raise ValueError(f"Cannot write {path}: its folder is missing or read-only.")
 
@@ -42,5 +44,5 @@ def _inert(frame: pd.DataFrame) -> pd.DataFrame:
     """Put an apostrophe before each label that a spreadsheet would run as a formula."""
     if "label" not in frame:
         return frame
-    formulas = (text for text in frame["label"].unique() if text[0] in "=+-@" and text[1:] and not is_number(text))
+    formulas = (text for text in frame["label"].unique() if text[1:] and text[0] in "=+-@" and not is_number(text))
     return frame.replace({"label": {text: f"'{text}" for text in formulas}})

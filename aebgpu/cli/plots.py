@@ -39,6 +39,7 @@ def _draw_regression(axes: np.ndarray, distribution: Any, y: np.ndarray, names: 
     def by_target(values: np.ndarray) -> np.ndarray:
         return values.reshape(len(y), -1).T
 
+    y = y.reshape(distribution.mean.shape)
     intervals = (distribution.interval(level) for level in _LEVELS)
     coverages = np.stack([by_target((lower <= y) & (y <= upper)).mean(axis=1) for lower, upper in intervals], axis=1)
     panels = zip(axes, names, by_target(y), by_target(distribution.mean), by_target(distribution.std), strict=False)

@@ -34,5 +34,5 @@ def _number_columns(distribution: Any, targets: list[str], level: float) -> dict
     lower, upper = distribution.interval(level)
     summaries = {"mean": distribution.mean, "std": distribution.std, "lower": lower, "upper": upper}
     if len(targets) == 1:
-        return summaries
+        return {key: values.ravel() for key, values in summaries.items()}
     return {f"{key}_{name}": values[:, i] for i, name in enumerate(targets) for key, values in summaries.items()}

@@ -2,16 +2,17 @@
 
 import dataclasses
 import re
+from collections import Counter
 from typing import Self
 
 import numpy as np
 import pandas as pd
 
 from aebgpu.cli.messages import count, note, quoted
-from aebgpu.cli.notation import MISSING, is_number, tidy, to_number
+from aebgpu.cli.notation import MISSING, category, is_number, tidy, to_number
 from aebgpu.cli.tables import Table
 
-_WHOLE_NUMBER = re.compile(r"^(-?\d+)\.0$")
+_MOST_NUMBERED_CATEGORIES = 10
 _TOTAL = re.compile(r" *((grand )?totals?|sum):? *", re.IGNORECASE)
 
 
@@ -37,9 +38,9 @@ class Rows:
         return f"{self.table.place(self.index[row])}, column {quoted(self.table.names[position])}"
 
     def texts(self, position: int) -> np.ndarray:
-        """Tidy strings, with "" for a missing value. 3.0 is "3", as an export with gaps writes whole numbers."""
+        """Tidy strings, with "" for a missing value."""
         codes, distinct = pd.factorize(self.frame[position].iloc[self.index])
-        texts = (_WHOLE_NUMBER.sub(r"\1", tidy(str(value))) for value in distinct)
+        texts = (category(str(value)) for value in distinct)
         return np.array([*("" if text in MISSING else text for text in texts), ""], dtype=object)[codes]
 
     def numbers(self, position: int, cure: str = "") -> np.ndarray:
@@ -49,17 +50,25 @@ class Rows:
             row = int(is_bad.argmax())
             text = self[row : row + 1].texts(position)[0]
             if is_number(text):
-                cure = f" The decimal mark was taken to be {self.table.decimal!r}; --decimal sets it."
+                cure = f" If the decimal mark was misjudged, pass --decimal.{cure}"
             raise ValueError(f"{self.place(row, position)}: {quoted(text)} is not a finite number. Mend it.{cure}")
         return numbers
+
+    def spellings(self, position: int) -> np.ndarray:
+        """The texts of a column that was read as text. A column of numbers has lost them."""
+        return self[:0].texts(position) if self.frame[position].dtype.kind in "iuf" else self.texts(position)
 
     def is_missing(self, position: int) -> np.ndarray:
         numbers, is_text = self._parse(position)
         return np.isnan(numbers) & ~is_text
 
-    def is_mostly_numbers(self, position: int) -> bool:
-        numbers, is_text = self._parse(position)
-        return bool(np.count_nonzero(~np.isnan(numbers)) > np.count_nonzero(is_text))
+    def is_numeric(self, position: int) -> bool:
+        """Whether most values are numbers, or many distinct ones stand among a few words such as "None"."""
+        if self.frame[position].dtype.kind in "iuf":
+            return not self.is_missing(position).all()
+        times = Counter(filter(None, self.texts(position)))
+        numbers = [n for text, n in times.items() if is_number(text)]
+        return 2 * sum(numbers) > times.total() or len(numbers) > max(len(times) / 2, _MOST_NUMBERED_CATEGORIES)
 
     def with_targets(self, positions: list[int]) -> Self:
         """The rows that have every target. The others are counted aloud."""

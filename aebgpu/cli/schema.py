@@ -9,7 +9,7 @@ from sklearn.preprocessing import OneHotEncoder
 
 from aebgpu.cli.limits import check_limit
 from aebgpu.cli.messages import count, listed, note, quoted
-from aebgpu.cli.notation import has_unit
+from aebgpu.cli.notation import has_unit, is_code, is_date
 from aebgpu.cli.rows import Rows
 from aebgpu.cli.tables import Table
 
@@ -67,7 +67,8 @@ class Schema:
         """This schema with the positions that its columns have in another table."""
         wanted = self.features + self.targets if needs_targets else self.features
         if self.has_header and table.has_header:
-            positions = [table.position(column.name) for column in wanted]
+            names = {column.name for column in self.features + self.targets}
+            positions = [table.position(column.name, reserved=names) for column in wanted]
         else:
             positions = self._positions_by_order(table, wanted, needs_targets)
         moved = [dataclasses.replace(column, position=at) for column, at in zip(wanted, positions, strict=True)]
@@ -106,28 +107,35 @@ class Schema:
 
 def _learn_feature(rows: Rows, position: int, is_text: bool) -> Column | None:
     name = rows.table.names[position]
-    if not is_text and rows.is_mostly_numbers(position):
+    if not is_text and rows.is_numeric(position):
         numbers = rows.numbers(position, " Or pass the column to --text or --drop.")
+        if name == "Unnamed: 0" and len(np.unique(numbers)) == len(numbers) and not (numbers % 1).any():
+            note("Left out the first column as row numbers. To keep it, give it a name.")  # pandas and R write them
+            return None
+        _note_codes(rows, position, "--text")
         return Column(name, position, mean=float(np.nanmean(numbers)))
     texts = rows.texts(position)
     values = texts[texts != ""]
     if not len(values):
         note(f"Left out {quoted(name)}, which is empty.")
         return None
+    _note_dates(name, values)
     if not is_text and _is_identifier(rows, position, values):
         note(f"Left out {quoted(name)} as an identifier: over half of its values are distinct. --text keeps it.")
         return None
-    categories = sorted(set(_categories(rows, position)))
+    categories = sorted(set(texts))
     check_limit(f"{rows.table.path}, column {quoted(name)}", len(categories), "categories", "Pass it to --drop.")
     return Column(name, position, categories=categories)
 
 
 def _learn_target(rows: Rows, position: int, task: str | None) -> Column:
     name = rows.table.names[position]
-    if task == "regression" or (task is None and rows.is_mostly_numbers(position)):
+    if task == "regression" or (task is None and rows.is_numeric(position)):
         rows.numbers(position, " Or, if the target holds classes, pass --task classification.")
+        _note_codes(rows, position, "--task classification")
         return Column(name, position)
     labels = rows.texts(position)
+    _note_dates(name, labels)
     subject = f"{rows.table.path}, column {quoted(name)}"
     if task is None and _is_identifier(rows, position, labels):
         raise ValueError(
@@ -155,9 +163,18 @@ def _is_identifier(rows: Rows, position: int, values: np.ndarray) -> bool:
     return True
 
 
-def _categories(rows: Rows, position: int) -> list[str]:
-    """A spreadsheet respells true as TRUE, which must not make a new category."""
-    return [text.lower() if text.lower() in ("true", "false") else text for text in rows.texts(position)]
+def _note_codes(rows: Rows, position: int, option: str) -> None:
+    if code := next(filter(is_code, rows.spellings(position)), None):
+        name = quoted(rows.table.names[position])
+        note(f"Read {name} as numbers, though it holds {quoted(code)}. If these are codes, use {option}.")
+
+
+def _note_dates(name: str, values: np.ndarray) -> None:
+    if all(map(is_date, values)):
+        note(
+            f"{quoted(name)} holds dates or times, such as {quoted(values[0])}, which count as text without an order. "
+            "To learn a trend, convert them to numbers."
+        )
 
 
 def _impute(rows: Rows, column: Column) -> np.ndarray:
@@ -169,11 +186,11 @@ def _impute(rows: Rows, column: Column) -> np.ndarray:
 
 
 def _one_hot(rows: Rows, column: Column) -> np.ndarray:
-    texts = _categories(rows, column.position)
-    if n_missing := texts.count(""):
+    texts = rows.texts(column.position)
+    if n_missing := np.count_nonzero(texts == ""):
         note(f"Treated {count(n_missing, 'missing value')} of {quoted(column.name)} as a category.")
     if unseen := sorted(set(texts).difference(column.categories or ())):
         names = listed([quoted(text) if text else "missing" for text in unseen])
         note(f"Not seen in training, so predicted without {quoted(column.name)}: {names}.")
     encoder = OneHotEncoder(categories=[column.categories], handle_unknown="ignore", sparse_output=False, dtype=bool)
-    return encoder.fit_transform(np.array(texts, dtype=object)[:, None])
+    return encoder.fit_transform(texts[:, None])

@@ -21,7 +21,7 @@ import pandas as pd
 
 from aebgpu.cli.layout import Record, check_width, find_layout, records
 from aebgpu.cli.limits import MAXIMA, check_limit
-from aebgpu.cli.messages import listed, note, quoted
+from aebgpu.cli.messages import count, listed, note, quoted
 from aebgpu.cli.notation import MISSING, name_key, tidy
 
 _OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
@@ -29,14 +29,14 @@ _DAMAGE = (EOFError, zipfile.BadZipFile, gzip.BadGzipFile, lzma.LZMAError, zlib.
 
 
 class Table(abc.ABC):
-    """A file whose columns are known. Those without a name are called by their position."""
+    """A file whose columns are known. Without a header, they are called by their position."""
 
-    decimal = "."
+    decimal: str | None
 
     def __init__(self, path: Path, header: Sequence[str] | None, width: int) -> None:
         self.path = path
         self.has_header = header is not None
-        self.names = [tidy(name) or str(position) for position, name in enumerate(header or [""] * width)]
+        self.names = [tidy(name) or f"Unnamed: {i}" for i, name in enumerate(header or map(str, range(width)))]
         self._positions = {name: position for position, name in enumerate(self.names)}
         if repeated := [name for name, times in Counter(self.names).items() if times > 1]:
             raise ValueError(
@@ -52,15 +52,15 @@ class Table(abc.ABC):
         """Where the user finds a row of the frame."""
         return f"{self.path}, row {row + 1}"
 
-    def position(self, name: str) -> int:
-        """The column called `name`, or else the only one that differs from it in letter case."""
+    def position(self, name: str, reserved: Collection[str] = ()) -> int:
+        """The column called `name`, or else the only one that differs from it in letter case and is not `reserved`."""
         if name in self._positions:
             return self._positions[name]
         alike = [position for position, other in enumerate(self.names) if name_key(other) == name_key(name)]
-        if len(alike) == 1:
+        if len(alike) == 1 and self.names[alike[0]] not in reserved:
             return alike[0]
-        known = f"Its columns are {listed([*map(quoted, self.names)])}."
-        numbered = f"It has no header, so its columns are 0 to {len(self.names) - 1}."
+        known = f"Its columns are {listed([*map(quoted, self.names)])}. If those are a title, pass --skip-lines."
+        numbered = f"It has no header, so its columns are 0 to {len(self.names) - 1}. If it has one, pass --header."
         raise ValueError(f"{self.path} has no column {quoted(name)}. {known if self.has_header else numbered}")
 
     def select(self, references: Sequence[str]) -> list[int]:
@@ -79,15 +79,16 @@ def open_table(options: argparse.Namespace, known_names: Collection[str] = ()) -
     check_limit(path, path.stat().st_size, "bytes")
     if not path.is_file():
         raise ValueError(f"{path} is a folder or a pipe. Pass a file.")
-    if path.suffix.lower() in (".xlsx", ".xls", ".ods"):
-        raise ValueError(f"{path} is a spreadsheet. Save it as CSV.")
-    if path.suffix.lower() in (".parquet", ".pq", ".npy"):
-        return _BinaryTable(path)
+    if path.suffix.lower() in (".xlsx", ".xls", ".ods", ".npz", ".feather", ".pkl"):
+        raise ValueError(f"{path} is in a format that aebgpu does not read. Save it as CSV, Parquet or .npy.")
+    if path.name.lower().endswith((".parquet", ".parquet.gzip", ".pq", ".npy")):
+        return _BinaryTable(path, options.decimal)
     return _TextTable(path, options, known_names)
 
 
 class _BinaryTable(Table):
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, decimal: str | None) -> None:
+        self.decimal = decimal
         frame = _read_array(path) if path.suffix.lower() == ".npy" else _read_parquet(path)
         is_numbered = [*map(str, frame.columns)] == [*map(str, range(frame.shape[1]))]
         super().__init__(path, None if is_numbered else [*map(str, frame.columns)], frame.shape[1])
@@ -95,7 +96,9 @@ class _BinaryTable(Table):
 
     def read(self, as_text: Collection[int] = ()) -> pd.DataFrame:
         for position, column in self._frame.items():
-            if position in as_text or column.dtype.kind not in "iuf":
+            if position not in as_text and pd.api.types.infer_dtype(column) == "decimal":
+                self._frame[position] = column.astype(float)
+            elif position in as_text or column.dtype.kind not in "iuf":
                 self._frame[position] = column.astype(object).map(str, na_action="ignore")
         return self._frame
 
@@ -141,20 +144,22 @@ class _TextTable(Table):
 
     def read(self, as_text: Collection[int] = ()) -> pd.DataFrame:
         width = self._layout.width
-        text_columns = set(range(width)) - self._layout.numeric | set(as_text)
         try:
-            frame = self._parse(text_columns)
-        except (pd.errors.ParserError, pd.errors.ParserWarning) as error:
+            frame = self._parse(set(range(width)) - self._layout.numeric | set(as_text))
+        except pd.errors.ParserError as error:
+            if "Calling read" in str(error):  # this is how pandas passes on Ctrl-C
+                raise KeyboardInterrupt from error
             last_line = [record.line for record in self._records()][-1]  # raises at a ragged row
-            raise ValueError(f"{self.path}, line {last_line} opens a quote that is never closed.") from error
+            if "EOF inside string" in str(error):
+                raise ValueError(f"{self.path}, line {last_line} opens a quote that is never closed.") from error
+            raise ValueError(f"{self.path}: {error}") from error
         _check_shape(self.path, len(frame), width)
-        # pandas pads a short row in silence, and a long one spills into the spare column. Only then look closer.
-        if frame.pop(width).notna().any() or frame[width - 1].isna().any():
-            has_value = np.array([not MISSING.issuperset(record.fields) for record in self._records()])
-            # Rows of bare delimiters go. Rows that spell out their missing values stay.
-            frame = frame.dropna(how="all").set_axis(np.flatnonzero(has_value)).reindex(range(len(has_value)))
-        self._note_line_breaks(frame, text_columns)
-        return frame
+        # pandas pads a short row and cuts a long one in silence.
+        if frame[width - 1].notna().all() and self._is_one_full_line_each(len(frame)):
+            return frame
+        has_value = self._check_records()
+        # Rows of bare delimiters go. Rows that spell out their missing values stay.
+        return frame.dropna(how="all").set_axis(np.flatnonzero(has_value)).reindex(range(len(has_value)))
 
     def place(self, row: int) -> str:
         return f"{self.path}, line {next(itertools.islice(self._records(), row, None)).line}"
@@ -163,14 +168,14 @@ class _TextTable(Table):
         layout = self._layout
         with _open_text(self.path, self._encoding) as file, warnings.catch_warnings():
             warnings.simplefilter("ignore", pd.errors.DtypeWarning)  # text among numbers is reported later, by line
-            warnings.simplefilter("error", pd.errors.ParserWarning)  # it would cut a long row short
             for _ in range(layout.lines_above_rows):
                 file.readline()
             return pd.read_csv(
                 file,
                 sep=r"\s+" if layout.delimiter == " " else layout.delimiter,
-                decimal=layout.decimal,
-                names=range(layout.width + 1),
+                decimal=layout.decimal or ".",
+                names=range(layout.width),
+                usecols=range(layout.width),
                 index_col=False,
                 dtype=dict.fromkeys(text_columns, object),
                 na_values=MISSING,
@@ -185,12 +190,30 @@ class _TextTable(Table):
                 check_width(self.path, record, self._layout.width)
                 yield record
 
-    def _note_line_breaks(self, frame: pd.DataFrame, text_columns: set[int]) -> None:
-        """Two stray quotes turn the rows between them into one value, which no reader can tell from a real one."""
-        for position in text_columns:
-            broken = (row for row, text in enumerate(frame[position]) if isinstance(text, str) and "\n" in text)
-            if (row := next(broken, None)) is not None:
-                note(f"{self.place(row)}: a quoted value runs over several lines, which are read as one row.")
+    def _is_one_full_line_each(self, n_rows: int) -> bool:
+        """Whether the rows are as many lines of the right width. This takes a fraction of `_check_records`'s time."""
+        delimiter = self._layout.delimiter
+        with _open_text(self.path, self._encoding) as file:
+            lines = itertools.islice(file, self._layout.lines_above_rows, None)
+            widths = (len(line.split()) if delimiter == " " else line.count(delimiter) + 1 for line in lines)
+            is_full = sum(width == self._layout.width for width in itertools.islice(widths, n_rows)) == n_rows
+            return is_full and all(map(str.isspace, lines))
+
+    def _check_records(self) -> list[bool]:
+        """Refuse a ragged row, note where rows and lines part ways, and say which rows have a value."""
+        has_value, joined, empty = list[bool](), list[int](), list[int]()
+        expected = self._layout.lines_above_rows + 1
+        for line, fields in self._records():
+            has_value.append(not MISSING.issuperset(fields))
+            empty += range(expected, line)
+            if n_breaks := "".join(fields).count("\n"):
+                joined.append(line)
+            expected = line + n_breaks + 1
+        if empty:
+            note(f"Skipped {count(len(empty), 'empty row')}, the first at {self.path}, line {empty[0]}.")
+        if joined:  # two stray quotes turn the rows between them into one value, which looks like a real one
+            note(f"{self.path}, line {joined[0]}: a quoted value runs over several lines, which are read as one row.")
+        return has_value
 
 
 @contextlib.contextmanager

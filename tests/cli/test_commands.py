@@ -1,4 +1,5 @@
 import json
+import os
 import re
 import subprocess
 import sys
@@ -91,6 +92,7 @@ def test_classification_keeps_labels_as_text(table, run):
         ("fit t.csv --target kind --out m --paper", "regression only"),
         ("predict m t.csv --out m", "is an input"),
         ("predict m bad.csv --out p.csv", "bad.csv, line 3, column 'b'"),
+        ("predict m t.csv --drop a", "knows its columns"),
         ("predict t.csv m", "t.csv"),
         ("evaluate m bad.csv", "no column 'y'"),
         ("evaluate m t.csv --plot r.xyz", "xyz"),
@@ -106,9 +108,40 @@ def test_failure_is_a_message_and_changes_no_file(table, run, command, message):
     assert {path: path.read_bytes() for path in Path().iterdir()} == before
 
 
-def test_model_from_python_is_refused_with_the_cure(table, run):
-    aebgpu.PBPRegressor.paper(n_epochs=1, device="cpu").fit(table[["a"]], table.y).save("m")
-    assert "aebgpu fit" in run("predict m t.csv", status=1)
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("target", ["y", ["y"], ["y", "z"]])
+def test_model_from_python_takes_its_columns_by_name(table, run, target):
+    X = table[["b", "a"]].copy()
+    model = aebgpu.PBPRegressor.paper(n_epochs=1, device="cpu").fit(X, table[target])
+    model.save("m")
+    X.loc[0, "a"] = table.a.mean()
+    expected = model.predict(X).reshape(200, -1)
+    table.assign(a=table.a.mask(table.index == 0)).to_csv("t.csv", index=False)
+    run("predict m t.csv --out p.csv")
+    np.testing.assert_allclose(pd.read_csv("p.csv").filter(like="mean"), expected, atol=1e-5)
+
+    assert "to --target" in run("evaluate m t.csv", status=1)
+    scores = json.loads(run(f"evaluate m t.csv --json --plot r.png --target {' '.join(target)}"))
+    rmse = scores.get("targets", {"y": scores})["y"]["rmse"]
+    assert rmse == pytest.approx(np.sqrt(np.mean((expected[:, 0] - table.y) ** 2)), rel=1e-4)
+
+
+def test_model_from_python_without_names_takes_its_columns_by_order(table, run):
+    X, y = table[["a", "b"]].to_numpy(), np.where(table.a > 0, 10.0, 2.0)
+    model = aebgpu.PBPClassifier(n_epochs=2, device="cpu").fit(X, y)
+    model.save("m")
+    assert "takes 2 columns by order, and t.csv offers 5" in run("predict m t.csv", status=1)
+    run("predict m t.csv --drop y z kind --out p.csv")
+    np.testing.assert_array_equal(pd.read_csv("p.csv").label, model.predict(X))
+    np.save("t.npy", np.c_[y, X])
+    assert json.loads(run("evaluate m t.npy --target 0 --json"))["accuracy"] == model.score(X, y)
+
+
+def test_read_only_output_is_kept(table, run, monkeypatch):
+    monkeypatch.setattr(os, "access", lambda path, _: Path(path).is_dir())  # permissions do not bind root
+    Path("m").write_text("earlier model")
+    assert "m is read-only" in run("fit t.csv --target y --out m", status=1)
+    assert Path("m").read_text() == "earlier model"
 
 
 def test_info_gives_a_backend_and_a_reason(run):

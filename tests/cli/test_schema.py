@@ -17,7 +17,8 @@ TRAINING = "id,y,x,code,flag\nann,1,10,007,true\nbob,2,?,007,false\ncy,3,20,A,tr
 def encode(schema, text):
     Path("new.csv").write_text(text)
     schema = Schema.from_json(json.loads(json.dumps(schema.to_json())))
-    table = open_table(build_parser().parse_args(["predict", "m", "new.csv"]), [c.name for c in schema.features])
+    names = [column.name for column in schema.features + schema.targets]
+    table = open_table(build_parser().parse_args(["predict", "m", "new.csv"]), names)
     schema = schema.matched(table, needs_targets=False)
     return schema.inputs(Rows.read(table, [c.position for c in schema.features if c.categories]))
 
@@ -54,6 +55,38 @@ def test_unseen_category_and_a_row_of_missing_values_are_kept(read, capsys):
     X = encode(read(TRAINING)[0], "x,code,flag\nNA,NA,NA\n,,\n1,B,true\n")
     np.testing.assert_array_equal(X, [[20, 0, 0, 0, 0], [1, 0, 0, 0, 1]])
     assert "without 'code': missing, 'B'" in capsys.readouterr().err
+
+
+def test_name_in_another_case_does_not_stand_in_if_it_is_another_column(read):
+    with pytest.raises(ValueError, match="no column 'Y'"):
+        encode(read("x,Y,y\n1,2,3\n4,5,6\n")[0], "x,y\n1,3\n")
+
+
+def test_one_column_of_decimal_commas_is_not_taken_for_two(read):
+    with pytest.raises(ValueError, match=r"line 1 has 1 value.*--delimiter"):
+        encode(read("x;y\n1,5;2\n3;4\n")[0], "x\n1,5\n2,5\n")
+
+
+def test_classes_are_the_same_in_every_spelling(read):
+    schema, _, y = read("x,y\n1,true\n2,TRUE\n3,False\n4,None\n5,None\n6,false\n")
+    assert (schema.classes, y.tolist()) == (["False", "None", "True"], [2, 2, 0, 1, 1, 0])
+
+
+def test_codes_read_as_numbers_are_noted(read, capsys):
+    text = "zip,y\n01234,1\n98765,2\n"
+    assert read(text)[1].tolist() == [[1234], [98765]]
+    assert "holds '01234'. If these are codes, use --text" in capsys.readouterr().err
+    assert read(text, "--target y --text zip")[0].features[0].categories == ["01234", "98765"]
+
+
+@pytest.mark.parametrize(
+    "form", ["2024-03-0{}", "{}/3/24", "0{}.03.2024", "0{}-Mar-2024", "2024-03-01 0{}:00", "{}:30"]
+)
+@pytest.mark.parametrize(("days", "n_inputs"), [("1234", 1), ("1122", 3)])
+def test_dates_are_noted(read, capsys, form, days, n_inputs):
+    _, X, _ = read("when,x,y\n" + "".join(f"{form.format(day)},1,2\n" for day in days))
+    assert X.shape[1] == n_inputs
+    assert "'when' holds dates or times" in capsys.readouterr().err
 
 
 def test_rows_without_a_target_are_counted(read, capsys):

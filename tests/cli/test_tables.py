@@ -3,7 +3,10 @@
 import gzip
 import io
 import re
+import signal
 import zipfile
+from decimal import Decimal
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -11,7 +14,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from aebgpu.cli import limits
+from aebgpu.cli import limits, tables
 
 CLEAN = "size,town,y\n1250.5,Zürich,1.5\n2.25,New York,2.5\n3,Zürich,-4\n,New York,8\n"
 X_CLEAN = [[1250.5, 0, 1], [2.25, 1, 0], [3, 0, 1], [1255.75 / 3, 1, 0]]
@@ -47,6 +50,8 @@ SAME = {
     "trailing delimiters": CLEAN.replace("\n", ",\n"),
     "header in capitals": CLEAN.replace("size,town,y", "SIZE,TOWN,Y"),
     "separate accents": CLEAN.replace("ü", "u\u0308", 1),
+    "row numbers": "".join(f"{i or ''},{line}" for i, line in enumerate(CLEAN.splitlines(keepends=True))),
+    "minus sign": CLEAN.replace("-", "\u2212"),
     "NA": CLEAN.replace("\n,", "\nNA,"),
 }
 
@@ -58,6 +63,8 @@ SAME = {
         pytest.param(gzip.compress(CLEAN.encode()), "t.CSV.GZ", "", id="gzip"),
         pytest.param(zipped(**{"d/t.csv": CLEAN, "__MACOSX/._t.csv": ""}), "t.zip", "", id="zip"),
         pytest.param(pd.read_csv(io.StringIO(CLEAN)).to_parquet(), "t.parquet", "", id="parquet"),
+        pytest.param(pd.read_csv(io.StringIO(CLEAN)).to_parquet(), "t.parquet.gzip", "", id="parquet.gzip"),
+        pytest.param(CLEAN.encode("cp1252"), "t.txt", "--encoding cp1252", id="cp1252"),
         pytest.param(CLEAN.encode("utf-16"), "t.txt", "--encoding utf-16", id="utf-16"),
         pytest.param("a,b,c\n" + CLEAN, "t.csv", "--skip-lines 1", id="two headers"),
     ],
@@ -73,6 +80,43 @@ def test_first_row_of_a_file_without_a_header_is_kept(read, title):
     schema, _, y = read(title + CLEAN.partition("\n")[2], "--target 2")
     assert not schema.has_header
     np.testing.assert_array_equal(y, Y_CLEAN)
+
+
+def test_lines_that_are_not_rows_are_noted(read, capsys):
+    _, _, y = read('x,t,y\n1,"a\n\nb",2\n,,\n3,a,4\n\n5,a,6\n\n')
+    np.testing.assert_array_equal(y, [2, 4, 6])
+    notes = capsys.readouterr().err
+    assert "2 empty rows, the first at table.csv, line 5" in notes
+    assert "line 2: a quoted value runs over several lines" in notes
+
+
+def test_numbers_stored_as_text_in_parquet_need_their_decimal_mark(read):
+    pd.DataFrame({"x": ["1,234", "2"], "y": [Decimal("1.50"), Decimal("2.25")]}).to_parquet("t.parquet")
+    with pytest.raises(ValueError, match=r"row 1, column 'x'.*--decimal"):
+        read(name="t.parquet")
+    _, X, y = read(None, "--target y --decimal ,", "t.parquet")
+    np.testing.assert_array_equal(np.c_[X, y], [[1.234, 1.5], [2, 2.25]])
+
+
+@pytest.mark.parametrize("mark", ";|")
+def test_delimiter_inside_every_value_of_a_column_does_not_split_it(read, mark):
+    schema, _, y = read(f"x,genre,y\n1,a{mark}b,2\n3,a{mark}b,4\n")
+    assert (schema.features[1].categories, y.tolist()) == ([f"a{mark}b"], [2, 4])
+
+
+def test_decimal_commas_between_spaces(read):
+    _, X, y = read("1,5 2,25 -3\n4,5 6 7,75\n", "--target 0")
+    np.testing.assert_array_equal(np.c_[y, X], [[1.5, 2.25, -3], [4.5, 6, 7.75]])
+
+
+def test_interruption_while_pandas_reads_is_not_blamed_on_the_file(read, monkeypatch):
+    class Interrupted(io.TextIOWrapper):
+        def read(self, size):
+            signal.default_int_handler(signal.SIGINT, None)
+
+    monkeypatch.setattr(tables, "io", SimpleNamespace(TextIOWrapper=Interrupted))
+    with pytest.raises(KeyboardInterrupt):
+        read(CLEAN)
 
 
 def test_npy(read):
@@ -109,12 +153,21 @@ def test_what_pandas_writes_is_read_back(read, shape, seed, form, header, line_e
         ("x,y\n1,2\n3,4,5\n6,7\n", "line 3 has 3 values"),
         ("x,y\n1,2\n3,4,5,6\n6,7\n", "line 3 has 4 values"),
         ("x,y\n1,2,,4\n3,4\n6,7\n", "line 2 has 4 values"),
-        ("1,2\n3,4,5\n6,7,8\n", "line 1 has 2 values"),
+        ("1,2\n3,9,5\n6,7,8\n", "line 1 has 2 values"),
         ('y,x\n1,a\n2,a\n3,"b\n4,b\n', "line 4 opens a quote"),
         ('x,t,y\n1,"a\nb",2\n\n3,a,4\nabout 5,a,6\n', "line 6, column 'x': 'about 5' is not a finite number"),
         ("x,y\n1,2\ninf,4\n5,6\n", "line 3, column 'x': 'inf'"),
         ("x;y\n1,5;2\n2,5;4\n1.5;6\n", "line 4, column 'x'.*--decimal"),
-        ("x;y\n1,234;2\n7;4\n", "line 2: the comma in '1,234'.*--decimal"),
+        ("x;y\n1,234;2\n7;4\n", "line 2: '1,234' may have decimals or thousands.*--decimal"),
+        ("x;y\n950;2\n1.234;4\n", "line 3: '1.234' may have decimals or thousands.*--decimal"),
+        pytest.param("x;y\n" + "1;2\n" * 400 + "1,234;2\n", "line 402, column 'x'.*--decimal", id="late comma"),
+        ("y,2019,2020,2021\na,1,2,3\na,4,5,6\nb,7,8\n", "line 4 has 3 values"),
+        ("town,2019,2020,2021\na,1,5,3\nb,4,5,6\n", "line 1 may hold names or values"),
+        (",0,1,2\n0,1.5,2,3\n1,4,5,6\n", "line 1 may hold names or values"),
+        ('x,t,y\n1,a,2\n3,"a,b"\n4,a,5\n', "line 3 has 2 values"),
+        ("x,y\n" + "".join(f"None,1\nNone,1\n{i},2\n" for i in range(11)), "line 2, column 'x': 'None'"),
+        ("by,me,\nx,z,y\n1,2,3\n4,5,6\n", "no column 'y'.*--skip-lines"),
+        ("x y\n1 2\n3 4 5\n6 7\n", "line 3 has 3 values"),
         ("x,y\n1.5 kg,2\n2 kg,4\n", "line 2, column 'x'.*unit"),
         ("t,x,y\na,1,2\na,3,4\nTotal,4,6\n", "line 4.*totals"),
         ("a,2019\n1,2\n3,4\n5,6\n", "line 1 may hold names or values.*--header"),
@@ -144,7 +197,9 @@ def test_bad_container_names_the_file_and_the_cause(read, content, name, message
         read(content, name=name)
 
 
-@pytest.mark.parametrize(("extra", "message"), [(",9", "has 513 values"), (",9,9", "has 514 values"), ("x", "'1x'")])
+@pytest.mark.parametrize(
+    ("extra", "message"), [(",9", "513 values"), (",9,9", "514 values"), (",,9", "514 values"), ("x", "'1x'")]
+)
 def test_fault_at_the_start_of_a_later_chunk_is_found(read, extra, message):
     """pandas reads this table 1,024 rows at a time, and does not check the length of a chunk's first row."""
     row = ",".join(["1"] * 512)
