@@ -60,6 +60,7 @@ def find_layout(path: Path, file: TextIO, options: argparse.Namespace, known_nam
         raise ValueError(f"{path} has no rows.")
     width = _usual_width(sample)
     check_limit(path, width, "columns")
+    n_lines = [1 + "".join(fields).count("\n") for _, fields in sample]
     sample = [Record(line, [tidy(field) for field in fields]) for line, fields in sample]
 
     keys = {name_key(name) for name in known_names if not is_number(name)}
@@ -78,6 +79,8 @@ def find_layout(path: Path, file: TextIO, options: argparse.Namespace, known_nam
     data = sample[first + has_header :]
     if not data:
         raise ValueError(f"{path} has a header and no rows. If its one line is a row, pass --no-header.")
+    if has_header and (n_empty := data[0].line - sample[first].line - n_lines[first]):
+        note(f"Skipped {count(n_empty, 'empty row')} below the header of {path}.")
     decimal = options.decimal or _find_decimal(path, data, delimiter)
     full = [fields for _, fields in data if len(fields) == width]
     numeric = {position for position in _numeric_columns(full) if not any(is_code(row[position]) for row in full)}

@@ -29,10 +29,10 @@ def write_table(frame: pd.DataFrame, path: Path | None) -> None:
         _inert(frame).to_csv(sys.stdout, index=False, lineterminator="\n")
         return
     suffixes = [suffix.lower() for suffix in path.suffixes]
-    if suffixes[-1:] in ([".npy"], [".xlsx"], [".xls"], [".json"]):
+    if path.suffix.lower() in (".npy", ".npz", ".xlsx", ".xls", ".ods", ".json", ".zst"):
         raise ValueError(f"Cannot write {path} in that format. End its name in .csv, .tsv or .parquet.")
     with replacing(path) as draft:
-        if suffixes[-1:] in ([".parquet"], [".pq"]):
+        if path.suffix.lower() in (".parquet", ".pq"):
             import pyarrow.parquet
 
             pyarrow.parquet.write_table(pyarrow.Table.from_pandas(frame), draft)

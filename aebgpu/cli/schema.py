@@ -187,7 +187,7 @@ def _impute(rows: Rows, column: Column) -> np.ndarray:
 
 def _one_hot(rows: Rows, column: Column) -> np.ndarray:
     texts = rows.texts(column.position)
-    if n_missing := np.count_nonzero(texts == ""):
+    if n_missing := (texts == "").sum():
         note(f"Treated {count(n_missing, 'missing value')} of {quoted(column.name)} as a category.")
     if unseen := sorted(set(texts).difference(column.categories or ())):
         names = listed([quoted(text) if text else "missing" for text in unseen])

@@ -93,6 +93,7 @@ def test_classification_keeps_labels_as_text(table, run):
         ("predict m t.csv --out m", "is an input"),
         ("predict m bad.csv --out p.csv", "bad.csv, line 3, column 'b'"),
         ("predict m t.csv --drop a", "knows its columns"),
+        ("predict m t.csv --out p.csv.zst", "in that format"),
         ("predict t.csv m", "t.csv"),
         ("evaluate m bad.csv", "no column 'y'"),
         ("evaluate m t.csv --plot r.xyz", "xyz"),

@@ -83,11 +83,12 @@ def test_first_row_of_a_file_without_a_header_is_kept(read, title):
 
 
 def test_lines_that_are_not_rows_are_noted(read, capsys):
-    _, _, y = read('x,t,y\n1,"a\n\nb",2\n,,\n3,a,4\n\n5,a,6\n\n')
+    _, _, y = read('x,t,y\n,,\n1,"a\n\nb",2\n,,\n3,a,4\n\n5,a,6\n\n')
     np.testing.assert_array_equal(y, [2, 4, 6])
     notes = capsys.readouterr().err
-    assert "2 empty rows, the first at table.csv, line 5" in notes
-    assert "line 2: a quoted value runs over several lines" in notes
+    assert "2 empty rows, the first at table.csv, line 6" in notes
+    assert "1 empty row below the header" in notes
+    assert "line 3: a quoted value runs over several lines" in notes
 
 
 def test_numbers_stored_as_text_in_parquet_need_their_decimal_mark(read):
