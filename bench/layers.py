@@ -10,7 +10,7 @@ from torch import Tensor
 
 from aebgpu import nn
 from bench.report import Cell, Table
-from bench.timing import seconds
+from bench.timing import graphed, seconds
 
 Shape = tuple[int, int, int]
 Call = Callable[[], Iterable[Tensor]]
@@ -114,7 +114,7 @@ class _Case:
 
         rows = [self._row({name: seconds(call, self.device, _BUDGET) for name, call in calls.items()}, backward)]
         if self.device.type == "cuda":
-            times = {name: seconds(_graphed(call), self.device, _BUDGET) for name, call in calls.items()}
+            times = {name: seconds(graphed(call), self.device, _BUDGET) for name, call in calls.items()}
             rows = [rows[0] | {"CUDA graph": "no"}, self._row(times, backward) | {"CUDA graph": "yes"}]
         return rows
 
@@ -139,16 +139,6 @@ class _Case:
             "TFLOP/s": flops / ours / 1e12,
             "GB/s": moved / ours / 1e9,
         }
-
-
-def _graphed(call: Call) -> Callable[[], None]:
-    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        call()
-    with torch.cuda.graph(graph, stream=stream):
-        call()
-    return graph.replay
 
 
 def _ceilings(device: torch.device) -> tuple[float, float]:

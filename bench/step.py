@@ -10,12 +10,11 @@ from torch.nn.functional import pad
 from aebgpu.kernels.stack import Likelihood, Rows, Shape, Stack, Visits
 from aebgpu.ops import adf, likelihoods, minibatch, moments, network
 from aebgpu.ops.order import row_order
-from bench.layers import _graphed
 from bench.report import Cell, Table
-from bench.timing import seconds
+from bench.timing import graphed, seconds
 
 State = tuple[Tensor, Tensor, Tensor]
-_BATCH = 2048
+BATCH = 2048
 _SIZES = (90, 100, 1), (90, 100, 100, 1)
 
 
@@ -32,15 +31,15 @@ def step_table(device: torch.device) -> Table:
         f"rows, which aebgpu computes. Ratios above one are in our favour. {rivals}"
     )
     rows = [_compare(Shape(sizes, Likelihood.GAUSSIAN), steps, device) for sizes in _SIZES]
-    return Table(f"One minibatch step of {_BATCH:,} rows", method, rows)
+    return Table(f"One minibatch step of {BATCH:,} rows", method, rows)
 
 
 def _compare(shape: Shape, steps: int, device: torch.device) -> dict[str, Cell]:
-    name, (start, rows) = "-".join(map(str, shape.sizes)), _problem(shape, steps * _BATCH, device)
-    visits, batches = Visits([rows]), [batch.to(device, copy=True) for batch in row_order(rows, 0).split(_BATCH)]
+    name, (start, rows) = "-".join(map(str, shape.sizes)), _problem(shape, steps * BATCH, device)
+    visits, batches = Visits([rows]), [batch.to(device, copy=True) for batch in row_order(rows, 0).split(BATCH)]
 
     def ours(stack: Stack, count: int) -> State:
-        minibatch.minibatch(stack, visits, 0, torch.arange(count + 1)[None] * _BATCH)
+        minibatch.minibatch(stack, visits, 0, torch.arange(count + 1)[None] * BATCH)
         return stack[1:]
 
     def theirs(step: Callable[[Stack, Rows, Tensor], None], stack: Stack, count: int) -> State:
@@ -64,9 +63,31 @@ def _compare(shape: Shape, steps: int, device: torch.device) -> dict[str, Cell]:
     for method, run in methods.items():
         call = functools.partial(run, stacks[method], steps)
         graph = device.type == "cuda" and method != "aebgpu"
-        times[method] = seconds(_graphed(call) if graph else call, device) / steps
+        times[method] = seconds(graphed(call) if graph else call, device) / steps
     ratios = {f"Against {method}": times[method] / times["aebgpu"] for method in ("Eager", "torch.compile")}
     return {"Shape": name, **{f"{method}, µs": time * 1e6 for method, time in times.items()}, **ratios}
+
+
+class CompiledMinibatch:
+    """Stands in for `ops.minibatch` in a fit of one network, and takes its full steps under `torch.compile`."""
+
+    def __init__(self) -> None:
+        self._compiled = torch.compile(_torch_step, fullgraph=True, dynamic=False)
+        self._visits: Visits | None = None
+
+    def __call__(self, stack: Stack, visits: Visits, turn: int, bounds: Tensor, _combine: None) -> None:
+        device, (rows,), full = stack.mean.device, visits.rows, (bounds[0].diff() == BATCH).nonzero()[:, 0]
+        if not len(full):
+            return minibatch.minibatch(stack, visits, turn, bounds)
+        minibatch.minibatch(stack, visits, turn, bounds[:, : full[0] + 1])
+        if visits is not self._visits:
+            self._visits, self._batch = visits, torch.arange(BATCH, device=device)
+            step = functools.partial(self._compiled, stack, rows._replace(seed=0), self._batch)
+            self._step = graphed(step) if device.type == "cuda" else step
+        for batch in torch.randperm(rows.count, device=device).split(BATCH)[: len(full)]:
+            self._batch.copy_(batch)
+            self._step()
+        return minibatch.minibatch(stack, visits, turn, bounds[:, full[-1] + 1 :])
 
 
 def _problem(shape: Shape, count: int, device: torch.device) -> tuple[Stack, Rows]:

@@ -26,6 +26,17 @@ def seconds(call: Callable[[], object], device: torch.device, budget: float = 0.
     return statistics.median(seconds_once(call, device, repeats) for _ in range(samples))
 
 
+def graphed(call: Callable[[], object]) -> Callable[[], None]:
+    """Capture `call` in a CUDA graph, after one run to warm it up, and return what replays it."""
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        call()
+    with torch.cuda.graph(graph, stream=stream):
+        call()
+    return graph.replay
+
+
 def _wait(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize(device)
