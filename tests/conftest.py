@@ -1,3 +1,4 @@
+import importlib.metadata
 import importlib.util
 import os
 from pathlib import Path
@@ -10,9 +11,26 @@ from aebgpu.kernels.cuda import runtime
 from aebgpu.ops import backend
 from tests import hostcuda
 
+
+def mend_the_interpreter_of_triton_3_6():
+    """With NumPy 2.4 it cannot loop to a bound given at run time (triton#9171)."""
+    if importlib.util.find_spec("triton") is None or not importlib.metadata.version("triton").startswith("3.6."):
+        return
+    from triton.runtime import interpreter
+
+    original = interpreter._patch_lang_tensor
+
+    def patch_lang_tensor(tensor, scope):
+        original(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._patch_lang_tensor = patch_lang_tensor
+
+
 HAS_GPU = torch.cuda.is_available() and importlib.util.find_spec("cupy") is not None
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
+    mend_the_interpreter_of_triton_3_6()
 
 settings.register_profile(
     "quick",
