@@ -1,6 +1,5 @@
 """Turn an ordinary network into one of moment layers, by rewriting its `torch.fx` graph."""
 
-import copy
 import operator
 from collections import Counter, OrderedDict
 from typing import Any
@@ -14,6 +13,7 @@ from aebgpu.nn.fixed import ChannelAffine, Concatenate, Flatten, Mean, Rearrange
 from aebgpu.nn.layer import MomentLayer
 from aebgpu.nn.linear import Linear, LinearReLU, ReLU
 from aebgpu.nn.pooling import AdaptiveAvgPool2d, AvgPool2d, MaxPool2d
+from aebgpu.nn.tracing import is_leaf, is_ours, trace, writes_in_place
 
 _OPTIONS: dict[type[Module], tuple[type[Module], str]] = {
     torch.nn.Linear: (Linear, "in_features out_features"),
@@ -49,22 +49,9 @@ def convert(model: Module, *, init_var: float | None = None) -> Module:
     """
     if not isinstance(model, Module):
         raise TypeError(f"convert takes a torch.nn.Module, not {type(model).__name__}")
-    tracer = _Tracer()
-    root = torch.nn.Sequential(model) if tracer.is_leaf_module(model, "") else model
-    _refuse_hidden_behaviour(root)
-    root = copy.deepcopy(root)
-    try:
-        net = fx.GraphModule(root, tracer.trace(root), type(model).__name__)
-    except (fx.proxy.TraceError, RuntimeError, TypeError) as error:
-        raise ValueError(f"cannot convert {type(model).__name__}: torch.fx cannot trace it ({error})") from error
-
+    net = trace(model)
     _Rewriter(net, init_var).run()
-    return (_as_sequential(net) if type(root) is torch.nn.Sequential else None) or net
-
-
-class _Tracer(fx.Tracer):
-    def is_leaf_module(self, m: Module, module_qualified_name: str) -> bool:
-        return _is_ours(m) or super().is_leaf_module(m, module_qualified_name)
+    return (_as_sequential(net) if type(model) is torch.nn.Sequential or is_leaf(model) else None) or net
 
 
 class _Rewriter:
@@ -75,6 +62,8 @@ class _Rewriter:
         self.originals = {node: net.get_submodule(str(node.target)) for node in calls}
         self.calls = Counter(node.target for node in calls)
         self.made: set[Module] = set()
+        self.bases: dict[fx.Node, fx.Node] = {}
+        """For each value that may share memory with an earlier one in the original, the first of them."""
 
     def run(self) -> None:
         refused = [
@@ -91,6 +80,10 @@ class _Rewriter:
         """Make `node` work on Gaussians, if it can."""
         target = node.target
         self.gaussians.add(node)
+        if writes_in_place(node, self.originals.get(node)) and not self._overwrite(node):
+            return False
+        if isinstance(self.originals.get(node), torch.nn.Flatten):
+            self._share_memory(node)
         if node.op == "call_module":
             return self._rewrite_module(node, self.originals[node])
         if target in ("size", "dim") or (target is getattr and node.args[1] in ("shape", "ndim", "dtype", "device")):
@@ -99,15 +92,16 @@ class _Rewriter:
                 node.update_arg(0, self.graph.call_module(self._add(f"{node.name}_of", Mean()), node.args[:1]))
         elif target in _MODULE_FORMS and len(node.all_input_nodes) == 1 and node.args:
             module = _MODULE_FORMS[target](*node.args[1:], **node.kwargs)
-            module.inplace = node.kwargs.get("inplace") or target in ("relu_", torch.relu_)  # type: ignore[assignment]
             node.args, node.kwargs = node.args[:1], {}
             self._call(node, module)
             return self._rewrite_module(node, module)
         elif target in _DROPOUT_CALLS and not node.kwargs["training"]:
             self._drop(node)
         elif target in _REARRANGING and node.args:
+            self._share_memory(node)
             self._call(node, Rearrange(_REARRANGING[target]))
         elif target in (torch.cat, torch.concat):
+            node.kwargs = {"dim" if name == "axis" else name: value for name, value in node.kwargs.items()}
             self._call(node, Concatenate())
         elif target in _SUMS and not node.kwargs and node.args[0] is not node.args[1]:
             node.op, node.target = "call_function", _SUMS[target]
@@ -119,7 +113,7 @@ class _Rewriter:
 
     def _rewrite_module(self, node: fx.Node, module: Module) -> bool:
         kind = type(module)
-        if _is_ours(module):
+        if is_ours(module):
             return True
         if len(node.args) != 1 or getattr(module, "return_indices", False):
             return False
@@ -128,27 +122,36 @@ class _Rewriter:
         elif kind in _BATCH_NORMS and not module.training and module.running_mean is not None:
             self._fold_batch_norm(node, module)
         elif kind is torch.nn.ReLU:
-            self._fuse_relu(node, bool(module.inplace))
+            self._fuse_relu(node)
         elif kind in _OPTIONS:
             self.net.add_submodule(str(node.target), self._counterpart(module))
         else:
             return False
         return True
 
+    def _share_memory(self, node: fx.Node) -> None:
+        source = node.all_input_nodes[0]
+        self.bases[node] = self.bases.setdefault(source, source)
+
+    def _overwrite(self, node: fx.Node) -> bool:
+        """Let whatever reads the input from here on read `node`. False if another view of it is read later."""
+        node.all_input_nodes[0].replace_all_uses_with(node, delete_user_cb=lambda user: user > node)
+        self._share_memory(node)
+        views = [view for view, base in self.bases.items() if base is self.bases[node] and view is not node]
+        return not any(user > node for view in views for user in view.users)
+
     def _fold_batch_norm(self, node: fx.Node, norm: Any) -> None:
         scale = (norm.running_var + norm.eps).rsqrt() * (1 if norm.weight is None else norm.weight.detach())
         shift = (0 if norm.bias is None else norm.bias.detach()) - norm.running_mean * scale
-        layer = self._sole_source(node, Linear if type(norm) is torch.nn.BatchNorm1d else Conv2d)
+        # Never a Linear: its units are the dimension that BatchNorm1d scales only if the input turns out to be 2-D.
+        layer = self._sole_source(node, Conv2d) if type(norm) is torch.nn.BatchNorm2d else None
         if layer is None or len(layer.weight) != len(scale):
             self.net.add_submodule(str(node.target), ChannelAffine(scale, shift))
             return
-        weight = layer.weight * scale.view(-1, *[1] * (layer.weight.ndim - 1))
-        self._replace_source(node, type(layer), weight, shift if layer.bias is None else shift + layer.bias * scale)
+        weight = layer.weight * scale.view(-1, 1, 1, 1)
+        self._replace_source(node, Conv2d, weight, shift if layer.bias is None else shift + layer.bias * scale)
 
-    def _fuse_relu(self, node: fx.Node, inplace: bool) -> None:
-        source = node.all_input_nodes[0]
-        if inplace:  # whatever reads the input from here on reads it rectified
-            source.replace_all_uses_with(node, delete_user_cb=lambda user: user > node)
+    def _fuse_relu(self, node: fx.Node) -> None:
         if layer := self._sole_source(node, Linear):
             self._replace_source(node, LinearReLU, layer.weight, layer.bias)
         else:
@@ -204,27 +207,14 @@ class _Rewriter:
         else:
             name = f"the call to {getattr(node.target, '__name__', node.target)}"
             training = node.target in _DROPOUT_CALLS
+        if writes_in_place(node, self.originals.get(node)):
+            name += ", in place"
         return f"{name}, in training mode (call model.eval() first)" if training else name
-
-
-def _is_ours(module: Module) -> bool:
-    return type(module).__module__.startswith(f"{__package__}.")
 
 
 def _options(module: Module) -> dict[str, Any]:
     names = next(names for kind, (_, names) in _OPTIONS.items() if isinstance(module, kind))
     return {name: getattr(module, name) for name in names.split()}
-
-
-def _refuse_hidden_behaviour(model: Module) -> None:
-    """Hooks and tied weights do not show in the graph, so the copy would lose them."""
-    owners: dict[Tensor, str] = {}
-    for name, module in model.named_modules():
-        if module._forward_hooks or module._forward_pre_hooks:
-            raise ValueError(f"cannot convert module '{name}', {type(module).__name__}: it has forward hooks")
-        for parameter in module.parameters(recurse=False):
-            if owners.setdefault(parameter, name) != name:
-                raise ValueError(f"cannot convert modules '{owners[parameter]}' and '{name}': they share a weight")
 
 
 def _as_sequential(net: fx.GraphModule) -> torch.nn.Sequential | None:
@@ -235,6 +225,7 @@ def _as_sequential(net: fx.GraphModule) -> torch.nn.Sequential | None:
         return None
     modules = OrderedDict()
     for node in steps:
-        name = node.target.replace(".", "_")
+        # `Sequential.append` names a module by the length, and would replace one after a gap in the numbers.
+        name = str(len(modules)) if node.target[0].isdigit() else node.target.replace(".", "_")
         modules[f"{name}_{node.name}" if name in modules else name] = net.get_submodule(node.target)
     return torch.nn.Sequential(modules)

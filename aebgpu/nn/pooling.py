@@ -51,7 +51,7 @@ class MaxPool2d(torch.nn.MaxPool2d):
 
     def _pool_along(self, x: Gaussian, dim: int, windows: int) -> Gaussian:
         size, stride, padding, dilation = (
-            option if isinstance(option, int) else option[dim]
+            option if isinstance(option, int) else option[dim % len(option)]
             for option in (self.kernel_size, self.stride, self.padding, self.dilation)
         )
         reach = (windows - 1) * stride + 1

@@ -43,6 +43,19 @@ def in_place(net, x):
     return out + early
 
 
+def accumulating(net, x):
+    out = kept = net.a(x)
+    out += net.b(x)
+    out *= 3
+    return torch.cat([kept, net.b(kept)], axis=1)
+
+
+def through_a_view(net, x):
+    out = net.a(x)
+    out.flatten().relu_()
+    return out
+
+
 MODELS = {
     "one layer": (lambda: Linear(3, 2), (4, 3)),
     "perceptron": (
@@ -54,7 +67,7 @@ MODELS = {
     "convolutional": (
         lambda: Sequential(
             Conv2d(2, 4, (3, 2), padding=1, padding_mode="reflect", groups=2), BatchNorm2d(4, affine=False), ReLU(),
-            BatchNorm2d(4), torch.nn.MaxPool2d(2), torch.nn.AvgPool2d(3), Flatten(), Linear(4, 2),
+            BatchNorm2d(4), torch.nn.MaxPool2d([2]), torch.nn.AvgPool2d(3), Flatten(), Linear(4, 2),
         ),
         (4, 2, 6, 6),
     ),
@@ -65,6 +78,8 @@ MODELS = {
         ),
         (4, 2, 6, 6),
     ),
+    "sequences": (lambda: Sequential(Linear(3, 5), BatchNorm1d(5), ReLU()), (4, 5, 3)),
+    "accumulating": (lambda: Custom(accumulating, a=Linear(3, 3), b=Linear(3, 3)), (4, 3)),
     "shared": (lambda: Custom(shared, a=Linear(3, 3), b=Linear(3, 3)), (4, 3)),
     "in place": (lambda: Custom(in_place, a=Linear(3, 3), b=Linear(3, 3)), (4, 3)),
 }  # fmt: skip
@@ -93,9 +108,13 @@ def test_reproduces_the_original_as_the_variance_vanishes(name):
 
 
 def test_a_chain_is_fused_and_stays_a_sequential():
-    net = nn.convert(used("perceptron")[0])
-    assert [type(layer) for layer in net[1:]] == [nn.LinearReLU, nn.Linear]
-    assert_close(net[1].weight_var, torch.full((5, 3), 1.2 / 4, dtype=torch.float64))
+    net = nn.convert(Sequential(Linear(3, 5), Dropout(), ReLU(), Linear(5, 2)).eval())
+    assert [type(layer) for layer in net.append(nn.ReLU())] == [nn.LinearReLU, nn.Linear, nn.ReLU]
+    assert_close(net[0].weight_var, torch.full((5, 3), 1.2 / 4))
+
+
+def test_batch_norm_folds_into_a_convolution():
+    assert [type(layer) for layer in nn.convert(used("convolutional")[0])[:2]] == [nn.Conv2d, nn.ReLU]
 
 
 def test_a_residual_sum_adds_the_variances():
@@ -135,6 +154,7 @@ def hooked():
         (lambda: Sequential(Linear(2, 2), BatchNorm1d(2)), r"BatchNorm1d.*model\.eval"),
         (lambda: Custom(lambda _, x: functional.dropout(x)), r"dropout.*model\.eval"),
         (lambda: BatchNorm1d(2, track_running_stats=False).eval(), "BatchNorm1d"),
+        (lambda: Custom(through_a_view, a=Linear(2, 2)), "relu_, in place"),
         (tied, "share a weight"),
         (hooked, "hooks"),
     ],
