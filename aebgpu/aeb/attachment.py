@@ -1,5 +1,7 @@
 """Add a penalty to whatever an optimizer minimises, through its step hooks."""
 
+import sys
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -16,10 +18,10 @@ class Attachment:
 
     def __init__(self, optimizer: Optimizer, penalty: Penalty, after_step: Callable[[], None]) -> None:
         self.optimizer: Optimizer | None = optimizer
-        self._penalty = penalty
+        self._penalty, self._stepped = penalty, after_step
         self._hooks = (
             optimizer.register_step_pre_hook(self._before_step),
-            optimizer.register_step_post_hook(lambda *_: after_step()),
+            optimizer.register_step_post_hook(self._after_step),
         )
 
     def remove(self) -> None:
@@ -28,6 +30,8 @@ class Attachment:
         self.optimizer = None
 
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
+        if _is_inner_step(optimizer):
+            return None
         closure = args[1] if len(args) > 1 else kwargs.get("closure")  # args[0] is the optimizer
         if closure is None:
             self._add_gradient(optimizer)
@@ -42,6 +46,10 @@ class Attachment:
         if len(args) > 1:
             return (optimizer, closure_with_penalty, *args[2:]), kwargs
         return args, kwargs | {"closure": closure_with_penalty}
+
+    def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
+        if not _is_inner_step(optimizer):
+            self._stepped()
 
     def _add_gradient(self, optimizer: Optimizer) -> Tensor | None:
         trained = {tensor for group in optimizer.param_groups for tensor in group["params"] if tensor.requires_grad}
@@ -64,3 +72,11 @@ class Attachment:
         with torch.no_grad():
             torch._foreach_add_(totals, additions)
         return penalty.detach()
+
+
+@torch.compiler.disable
+def _is_inner_step(optimizer: Optimizer) -> bool:
+    """Torch runs the hooks again when a subclass calls `super().step()`. A flag would stay set if a step raised."""
+    wrapper = type(optimizer).step.__code__
+    frames = traceback.walk_stack(sys._getframe())
+    return sum(frame.f_code is wrapper and frame.f_locals.get("self") is optimizer for frame, _ in frames) > 1

@@ -78,6 +78,22 @@ def test_attach_equals_the_loop_by_hand(step, fused):
     assert_same(attached(network(), step, fused=fused), by_hand(network()))
 
 
+def test_a_subclass_that_calls_its_parents_step_gets_the_penalty_once():
+    class Subclass(torch.optim.SGD):
+        def step(self):
+            super().step()
+
+    expected, model = by_hand(network()), network()
+    prior, optimizer = MatrixNormalPrior(model, **SETTINGS), Subclass(model.parameters(), lr=0.1)
+    prior.attach(optimizer, update_every=2)
+    schedule = torch.optim.lr_scheduler.ConstantLR(optimizer, factor=1)
+    for _ in range(5):
+        optimizer.zero_grad()
+        plain_step(model, optimizer)
+        schedule.step()
+    assert_same((model.state_dict(), dict(prior.named_buffers())), expected)
+
+
 def test_a_line_search_sees_the_penalty():
     model = network()
     prior, optimizer = MatrixNormalPrior(model, **SETTINGS), torch.optim.LBFGS(model.parameters())
