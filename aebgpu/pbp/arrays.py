@@ -10,16 +10,45 @@ from torch import Tensor
 
 Array = np.ndarray | Tensor
 Index = slice | np.ndarray
+_WIDEST_FRAME = 512  # pandas takes time for each column of each block of rows
+
+
+class Frame:
+    """A pandas DataFrame of numbers, converted a few rows at a time so that it is never copied whole."""
+
+    dtype = np.dtype(np.float64)
+
+    def __init__(self, frame: Any) -> None:
+        self._frame, self.shape = frame, frame.shape
+
+    def __len__(self) -> int:
+        return len(self._frame)
+
+    def __getitem__(self, index: Index) -> np.ndarray:
+        return self._frame.iloc[index].to_numpy(self.dtype, na_value=np.nan)
+
+
+Table = Array | Frame
+
+
+def _library(value: Any) -> str:
+    return type(value).__module__.partition(".")[0]
 
 
 def is_cupy(value: Any) -> bool:
-    return type(value).__module__.partition(".")[0] == "cupy"
+    return _library(value) == "cupy"
+
+
+def as_table(X: Any) -> Table:
+    narrow_frame = _library(X) == "pandas" and X.ndim == 2 and X.size and X.shape[1] <= _WIDEST_FRAME
+    return Frame(X) if narrow_frame and all(dtype.kind in "biuf" for dtype in X.dtypes) else as_array(X, "X")
 
 
 def as_array(value: Any, name: str, ranks: tuple[int, ...] = (2,)) -> Array:
     """`value` as an array or a tensor of numbers with one of the given ranks, copied only if need be."""
     if is_cupy(value):
-        value = torch.from_dlpack(value)
+        # A tensor cannot have negative strides.
+        value = torch.from_dlpack(value.copy() if min(value.strides, default=0) < 0 else value)
     if isinstance(value, Tensor):
         if value.is_complex() or value.layout != torch.strided:
             raise ValueError(f"{name} must be a dense tensor of real numbers, not {value.layout} of {value.dtype}.")
@@ -43,7 +72,9 @@ def _refuse_dtype(name: str, dtype: np.dtype) -> Any:
 
 def on_host(value: Any) -> Any:
     """A torch or CuPy array as a NumPy array, and anything else as it is."""
-    return value.numpy(force=True) if isinstance(value, Tensor) else value.get() if is_cupy(value) else value
+    if isinstance(value, Tensor):
+        return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
+    return value.get() if is_cupy(value) else value
 
 
 def is_memory_mapped(array: Any) -> bool:
@@ -56,16 +87,16 @@ def blocks(rows: int, size: int, device: torch.device) -> Iterator[slice]:
     return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
 
 
-def read(array: Array, index: Index, device: torch.device, name: str) -> Tensor:
-    """Some rows as a float64 tensor of our own, checked to be finite."""
+def read(array: Table, index: Index, device: torch.device, name: str) -> Tensor:
+    """Some rows as a float64 tensor of our own, checked to have finite squares."""
     if isinstance(array, Tensor):
-        block = array.detach()[index].to(device, torch.float64, copy=True)
+        block = array.detach()[index].to(device, torch.float64, copy=True, memory_format=torch.contiguous_format)
     elif device.type == "cpu":
         block = torch.from_numpy(np.array(array[index], np.float64, order="C"))
     else:  # float32 crosses the bus as it is
         block = torch.from_numpy(np.array(array[index], np.result_type(array.dtype, np.float32), order="C"))
         block = block.to(device).double()
-    if not np.isfinite(block.sum().item()):
+    if not np.isfinite(block.view(-1).dot(block.view(-1)).item()):
         row, *column = divmod(int(block.abs().nan_to_num(torch.inf, torch.inf).argmax()), block[0].numel())
         value = block.flatten(0)[row * block[0].numel() + column[0]].item()
         what = "NaN" if np.isnan(value) else "infinity" if np.isinf(value) else f"a value too large to use, {value:g},"
@@ -85,7 +116,7 @@ class Kind(NamedTuple):
     cupy: bool = False
 
     @classmethod
-    def of(cls, given: Any, array: Array) -> "Kind":
+    def of(cls, given: Any, array: Table) -> "Kind":
         if not isinstance(array, Tensor):
             return cls()
         return cls(array.device, torch.float32 if array.dtype == torch.float32 else torch.float64, is_cupy(given))

@@ -35,9 +35,11 @@ def calibrate(posterior: Posterior, held_out: list[Rows]) -> Posterior:
 
     targets = posterior.shape.noises
     noise = row_noise(posterior.stack, mean).expand(-1, table.count, -1).cpu()[owner, row]
-    mean, var, y, noise = (part.cpu().double().numpy() for part in (mean, var.cpu()[owner, row], table.y, noise))
+    y, means, variances, noises = (
+        each.cpu().double().numpy() for each in (table.y, mean, var.cpu()[owner, row], noise)
+    )
     fitted = [
-        _fit_noise(y[:, k], mean[..., k], var[..., k], noise[:, k], owner.numpy(), weight) for k in range(targets)
+        _fit_noise(y[:, k], means[..., k], variances[:, k], noises[:, k], owner.numpy(), weight) for k in range(targets)
     ]
     offset, slope, tail, log_var = posterior.tail.new_tensor(np.array(fitted)).T
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from aebgpu.pbp import arrays
+from aebgpu.pbp.modes import ordinary_tensors
 from aebgpu.pbp.posterior import Posterior
 
 _DRAWS = 16  # pairs of opposite draws of each member's logits
@@ -49,9 +50,11 @@ class Categorical:
 
     @functools.cached_property
     def _probs(self) -> Tensor:
-        return class_log_probs(*self._outputs.double().unbind(), self._sharpness).exp().mean(0)
+        mean, var = self._outputs.double()
+        return class_log_probs(mean, var, self._sharpness).exp().mean(0)
 
     @functools.cached_property
+    @ordinary_tensors()
     def _epistemic(self) -> Tensor:
         """The mutual information over fixed draws of the logits, so a row's does not depend on the others."""
         _, members, count, outputs = self._outputs.shape

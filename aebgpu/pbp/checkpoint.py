@@ -2,6 +2,8 @@
 
 import dataclasses
 import json
+import zlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +13,19 @@ from aebgpu.pbp.training import Job, Result, Training
 
 
 class Checkpoint:
-    def __init__(self, path: storage.FilePath, job: Job, any_seed: bool, ranks: Ranks) -> None:
-        self._path, self._ranks, posterior = path, ranks, job.posterior
+    """`describe` gives the estimator's part of the file. With `any_seed`, the seed of a saved fit is taken over."""
+
+    def __init__(
+        self,
+        path: storage.FilePath,
+        every: int,
+        job: Job,
+        any_seed: bool,
+        ranks: Ranks,
+        describe: Callable[[Result], dict[str, Any]],
+    ) -> None:
+        self._path, self._every, self._job, self._ranks, self._describe = path, every, job, ranks, describe
+        posterior = job.posterior
         facts = {
             **dataclasses.asdict(job.settings),
             "shape": posterior.shape,
@@ -20,20 +33,32 @@ class Checkpoint:
             "random_state": None if any_seed else posterior.seed,
             "earlier epochs": posterior.turns,
         }
+        if posterior.turns:
+            facts["earlier weights"] = zlib.crc32(posterior.mean.cpu().numpy().data)
         self._facts: dict[str, Any] = json.loads(json.dumps(facts))
-        saved = ranks.gather(ranks.attempt(lambda: self._find() if ranks.is_first else None))[0]
-        if saved:
-            job = job._replace(posterior=dataclasses.replace(posterior, seed=saved.posterior.seed))
-        self.training = Training([job], ranks)
-        for name, value in self.training.state.items() if saved else ():
-            value.copy_(saved.training[name])
 
-    def write(self, result: Result, description: dict[str, Any]) -> None:
-        contents = storage.Contents(result.posterior, description | {"fit": self._facts}, self.training.state)
-        self._ranks.attempt(lambda: storage.write(self._path, contents) if self._ranks.is_first else None)
+    def resume(self, resident: bool) -> Training:
+        job, ranks = self._job, self._ranks
+        saved = ranks.gather(ranks.attempt(lambda: self._find() if ranks.is_first else None))[0]
+        if saved is None:
+            return Training([job], ranks, resident)
+        job = job._replace(posterior=dataclasses.replace(job.posterior, seed=saved.posterior.seed))
+        training = Training([job], ranks, resident)
+        for name, value in training.state.items():
+            value.copy_(saved.training[name])
+        return training
+
+    def update(self, training: Training, done: int) -> None:
+        """Write the file, if that is due after `done` epochs."""
+        if done % self._every == 0 or done == self._job.settings.n_epochs:
+            (result,) = training.results()
+            contents = storage.Contents(result.posterior, self._describe(result) | {"fit": self._facts}, training.state)
+            self._ranks.attempt(lambda: storage.write(self._path, contents) if self._ranks.is_first else None)
 
     def _find(self) -> storage.Contents | None:
         """The checkpoint of this very fit. That of a finished one may be replaced; nothing else may."""
+        if not (folder := Path(self._path).parent).is_dir():
+            raise FileNotFoundError(f"Cannot write the checkpoint {self._path}: there is no folder {folder}.")
         if not Path(self._path).exists():
             return None
         saved = storage.read(self._path)

@@ -6,6 +6,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 from sklearn.base import ClassifierMixin
+from sklearn.metrics import accuracy_score
 from sklearn.utils import assert_all_finite, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 
@@ -52,6 +53,10 @@ class PBPClassifier(ClassifierMixin, PBPEstimator):
         posterior, blocks, kind = self._forward(X)
         return Categorical(posterior, torch.cat(list(blocks), 2), kind)
 
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The share of the rows that are classified correctly."""
+        return self._score(accuracy_score, y, self.predict(X), sample_weight)
+
     def _probs(self, X: Any) -> tuple[torch.Tensor, arrays.Kind]:
         posterior, blocks, kind = self._forward(X)
         return torch.cat(
@@ -59,10 +64,14 @@ class PBPClassifier(ClassifierMixin, PBPEstimator):
         ), kind
 
     def _targets(self, y: Any) -> Array:
+        if hasattr(y, "isna"):  # scikit-learn turns pandas' nullable types into floats, and trips over their gaps
+            if (gaps := np.asarray(y.isna())).any():
+                raise ValueError(f"y contains NaN or no label in row {gaps.nonzero()[0][0]}. Drop or label that row.")
+            y = np.asarray(y)
         labels = column_or_1d(arrays.on_host(y), warn=True)
         assert_all_finite(labels, input_name="y")
-        if labels.dtype.kind == "f":
-            check_classification_targets(labels)
+        if labels.dtype.kind in "fO" and all(isinstance(label, float | np.floating) for label in labels[:100]):
+            check_classification_targets(labels.astype(np.float64, copy=False))
         return labels
 
     def _encode(

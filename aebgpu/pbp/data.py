@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from aebgpu.pbp import arrays
-from aebgpu.pbp.arrays import Array, Index
+from aebgpu.pbp.arrays import Array, Index, Table
 
 Block = tuple[Tensor, Tensor, Tensor | None]
 
@@ -17,7 +17,7 @@ Block = tuple[Tensor, Tensor, Tensor | None]
 class Data:
     """Features (rows, features), targets (rows, targets) and weights. Rows of zero weight are as good as absent."""
 
-    def __init__(self, x: Array, y: Array, sample_weight: Any) -> None:
+    def __init__(self, x: Table, y: Array, sample_weight: Any) -> None:
         if len(y) != len(x):
             raise ValueError(f"X and y have inconsistent numbers of samples: {len(x)} and {len(y)}.")
         self.x, self.y, self.weight = x, y.reshape(len(y), -1), _checked_weights(sample_weight, len(x))

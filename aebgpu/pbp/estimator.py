@@ -4,7 +4,8 @@ import copy
 import dataclasses
 import functools
 import numbers
-from collections.abc import Iterator
+import os
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import numpy as np
@@ -18,31 +19,19 @@ from torch import Tensor
 from aebgpu.kernels.stack import Likelihood, Rows, Shape, Visits
 from aebgpu.ops import backend
 from aebgpu.ops.predict import predict
-from aebgpu.pbp import arrays, storage
-from aebgpu.pbp.arrays import Array
+from aebgpu.pbp import arrays, fitting, storage
+from aebgpu.pbp.arrays import Array, Table
 from aebgpu.pbp.checkpoint import Checkpoint
 from aebgpu.pbp.data import Data
 from aebgpu.pbp.feed import scaled_inputs
 from aebgpu.pbp.functions import Functions
+from aebgpu.pbp.modes import ordinary_tensors
 from aebgpu.pbp.posterior import Posterior
 from aebgpu.pbp.ranks import Ranks
 from aebgpu.pbp.scaling import Statistics
 from aebgpu.pbp.settings import Settings, flag, whole
-from aebgpu.pbp.training import Job, Result, Training
+from aebgpu.pbp.training import Job, Result
 
-PAPER = {
-    "n_estimators": 1,
-    "batch_size": 1,
-    "retention": 1.0,
-    "average": False,
-    "whiten": False,
-    "validation_fraction": 0.0,
-    "refine_prior": True,
-    "prior_var": 1.2,
-    "init_scale": 1.0,
-    "input_scale": 1.0,
-}
-_RESCALE_GROWTH = 1.1  # a stream's scaling is renewed whenever its rows have grown by this factor
 _NOT_SAVED = ("device", "distributed", "checkpoint")  # they describe a machine, not a model
 _OWN_TO_RANK = ("device", "random_state", "verbose")
 _MAX_HISTORY = 1000  # earlier entries kept by a call that goes on, so that a long stream does not grow
@@ -75,11 +64,13 @@ class PBPEstimator(BaseEstimator):
         """Train for `n_epochs`. Only the ratios of the weights matter. If this fails, the model stays as it was."""
         return self._train(X, y, sample_weight, streaming=False)
 
+    @ordinary_tensors()
     def sample_functions(self, n_samples: int = 1, random_state: Any = None) -> Functions:
         """Draw whole networks, as Thompson sampling needs: `f(X)` is joint across the rows of `X`."""
         posterior = self._fitted().to(backend.resolve_device(self.device))
         return Functions(posterior, n_samples, random_state, self._is_flat(), copy.copy(self)._features)
 
+    @ordinary_tensors()
     def to_module(self) -> torch.nn.Module:
         """A copy built from `aebgpu.nn` layers, which takes raw rows and is differentiable in them."""
         from aebgpu.pbp.module import Ensemble
@@ -110,19 +101,21 @@ class PBPEstimator(BaseEstimator):
 
     # Fitting.
 
+    @ordinary_tensors()
+    @fitting.memory_advice()
     def _train(self, X: Any, y: Any, sample_weight: Any, streaming: bool, **options: Any) -> Self:
         draft, ranks = copy.copy(self), Ranks(flag("distributed", self.distributed))
         job = draft._prepare(X, y, sample_weight, streaming, ranks, **options)
+
+        def describe(result: Result) -> dict[str, Any]:
+            return copy.copy(draft)._finish(result)._describe()
+
         checkpoint = None
         if self.checkpoint is not None and not streaming:
             any_seed = not isinstance(self.random_state, numbers.Integral)
-            checkpoint = Checkpoint(self.checkpoint, job, any_seed, ranks)
-        training = checkpoint.training if checkpoint else Training([job], ranks)
-        for done in training.epochs(self.verbose and not streaming):
-            if checkpoint and (done % self.checkpoint_every == 0 or done == self.n_epochs):
-                (result,) = training.results()
-                checkpoint.write(result, copy.copy(draft)._finish(result)._describe())
-        self.__dict__ = vars(draft._finish(*training.results()))
+            checkpoint = Checkpoint(self.checkpoint, self.checkpoint_every, job, any_seed, ranks, describe)
+        (result,) = fitting.run([job], ranks, self.verbose and not streaming, checkpoint)
+        self.__dict__ = draft._finish(result).__dict__
         return self
 
     def _prepare(self, X: Any, y: Any, sample_weight: Any, streaming: bool, ranks: Ranks, **options: Any) -> Job:
@@ -138,7 +131,7 @@ class PBPEstimator(BaseEstimator):
         shape = Shape((x.shape[1], *settings.hidden_layer_sizes, outputs), likelihood)
         settings.check_size(shape)
         if not fresh:
-            self._check_continuation(shape, settings)
+            self.posterior_.check_continuation(shape, settings)
 
         def survey() -> tuple[Data, torch.device, Statistics]:
             data, device = Data(x, y, sample_weight), self._device_for(x)
@@ -152,39 +145,21 @@ class PBPEstimator(BaseEstimator):
             self.history_: list[dict[str, Any]] = []
             self.annotations_: dict[str, Any] = {}
         else:
-            posterior = self.posterior_.to(device)
-            seen = posterior.seen.merge(seen) if streaming else seen
-            outgrown = not streaming or seen.rows >= _RESCALE_GROWTH * posterior.scaling.rows
-            posterior = posterior.rescaled(seen, settings) if outgrown else dataclasses.replace(posterior, seen=seen)
-        if streaming:
-            once = {"n_epochs": 1, "retention": 1, "average": False, "validation_fraction": 0, "refine_prior": False}
-            settings = dataclasses.replace(settings, **once)  # type: ignore[arg-type]
-        return Job(posterior, data, settings, streaming)
+            posterior = self.posterior_.to(device).continued(seen, settings, streaming)
+        return Job(posterior, data, settings.for_one_pass() if streaming else settings, streaming)
 
-    def _check(self, X: Any, y: Any, fresh: bool) -> tuple[Settings, Array, Array]:
+    def _check(self, X: Any, y: Any, fresh: bool) -> tuple[Settings, Table, Array]:
         settings = Settings.of(self)
         flag("warm_start", self.warm_start)
         whole("checkpoint_every", self.checkpoint_every)
+        check_random_state(self.random_state)
+        if not isinstance(self.checkpoint, str | os.PathLike | None):
+            raise ValueError(f"checkpoint must be the path of a file, or None, not {self.checkpoint!r}.")
         if self.distributed and settings.batch_size == 1:
             raise ValueError("The exact sweep, batch_size=1, cannot be distributed. Use batch_size='auto'.")
         if y is None:
             raise ValueError(f"{type(self).__name__} requires y to be passed, but the target y is None.")
         return settings, self._features(X, reset=fresh), self._targets(y)
-
-    def _check_continuation(self, shape: Shape, settings: Settings) -> None:
-        fitted = self.posterior_
-        for what, before, now in (
-            ("hidden_layer_sizes", fitted.shape.sizes[1:-1], shape.sizes[1:-1]),
-            ("number of targets", fitted.shape.targets, shape.targets),
-            ("likelihood", fitted.shape.likelihood.name.lower(), shape.likelihood.name.lower()),
-            ("n_estimators", len(fitted.mean), settings.n_estimators),
-            ("refine_prior", fitted.factors.numel() > 0, settings.refine_prior),
-        ):
-            if before != now:
-                raise ValueError(
-                    f"The model was fitted with {what} {before}, and cannot go on with {now}. "
-                    "Restore it, or start again with fit and warm_start=False."
-                )
 
     def _finish(self, result: Result) -> Self:
         self.posterior_: Posterior = result.posterior
@@ -199,14 +174,14 @@ class PBPEstimator(BaseEstimator):
             raise NotFittedError(f"This {type(self).__name__} is not fitted yet. Call fit or partial_fit first.")
         return self.posterior_
 
-    def _features(self, X: Any, reset: bool = False) -> Array:
-        x = arrays.as_array(X, "X")
+    def _features(self, X: Any, reset: bool = False) -> Table:
+        x = arrays.as_table(X)
         plain = x is X and not reset and not hasattr(self, "feature_names_in_") and x.shape[1] == self.n_features_in_
         if not plain:  # scikit-learn's check alone takes longer than predicting one row
             validate_data(self, X, skip_check_array=True, reset=reset)
         return x
 
-    def _device_for(self, x: Array) -> torch.device:
+    def _device_for(self, x: Table) -> torch.device:
         if self.device == "auto" and isinstance(x, Tensor) and x.is_cuda and not backend.missing_library("cuda"):
             return x.device
         return backend.resolve_device(self.device)
@@ -217,12 +192,19 @@ class PBPEstimator(BaseEstimator):
         device = self._device_for(x)
         posterior, (members, _) = fitted.to(device), fitted.mean.shape
 
+        @ordinary_tensors()
         def outputs(rows: slice) -> Tensor:
             inputs = scaled_inputs(posterior, arrays.read(x, rows, device, "X"))
             return predict(posterior.stack, Visits([Rows(inputs, inputs, None, 0, len(inputs), -1)] * members))
 
         size = max(x.shape[1], members * posterior.shape.sizes[-1])
         return posterior, map(outputs, arrays.blocks(len(x), size, device)), arrays.Kind.of(X, x)
+
+    @staticmethod
+    def _score(metric: Callable[..., float], y: Any, predictions: Any, sample_weight: Any) -> float:
+        """scikit-learn's metrics cannot read arrays on a GPU."""
+        y, predictions, sample_weight = map(arrays.on_host, (y, predictions, sample_weight))
+        return metric(y, predictions, sample_weight=sample_weight)
 
     # Saving.
 
@@ -249,7 +231,7 @@ class PBPEstimator(BaseEstimator):
 
     def __copy__(self) -> Self:
         twin = object.__new__(type(self))
-        vars(twin).update(vars(self))
+        twin.__dict__ = dict(vars(self))
         return twin
 
     def __getstate__(self) -> dict[str, Any]:

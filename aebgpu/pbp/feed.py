@@ -45,10 +45,15 @@ def deal(cards: int, hands: int, hand: int, seed: int) -> np.ndarray:
 
 
 class Feed:
-    """One fit's rows. The first chunk starts with the folds that the members leave out, and stays on the device."""
+    """One fit's rows. The first chunk starts with the folds that the members leave out, and stays on the device.
 
-    def __init__(self, data: Data, posterior: Posterior, validation_fraction: float, ranks: Ranks) -> None:
-        self._data, self._posterior, self._device = data, posterior, posterior.mean.device
+    If `resident`, so do as many of the others as there is room for.
+    """
+
+    def __init__(
+        self, data: Data, posterior: Posterior, validation_fraction: float, ranks: Ranks, resident: bool
+    ) -> None:
+        self._data, self._posterior, self._ranks, self._device = data, posterior, ranks, posterior.mean.device
         self._members = len(posterior.mean)
         all_rows, all_chunks = zip(*ranks.gather((len(data), chunk_count(data))), strict=True)
         self.rows, self._chunks = sum(all_rows), max(all_chunks)
@@ -60,13 +65,13 @@ class Feed:
         self._held_rows, self._fold_sizes = np.concatenate(folds), [len(fold) for fold in folds]
         self._resident = {0: ranks.attempt(lambda: self._load(0))}
         self._stream = torch.cuda.Stream(self._device) if self._device.type == "cuda" and self._chunks > 1 else None
-        self._room = self._room_for_chunks()
+        self._room = self._room_for_chunks() if resident else 1
 
         sizes = [len(self._resident[0][0]), *(len(self._rows_of(chunk)) for chunk in range(1, self._chunks))]
         counts = np.repeat(np.array(sizes)[:, None], self._members, axis=1)
         counts[0] -= np.resize(self._fold_sizes, self._members)
-        self._counts_of_all_ranks = sum(ranks.gather(counts))
-        self.held_out = self._gather_held_out(ranks)
+        self._counts_of_all_ranks = np.sum(ranks.gather(counts), axis=0)
+        self.held_out = self._gather_held_out()
         """For each member, the rows that it leaves out, on every rank. They are parts of one table."""
 
     def chunks(self, turn: int) -> Iterator[tuple[list[Rows], np.ndarray]]:
@@ -80,16 +85,17 @@ class Feed:
                         self._stream.wait_stream(torch.cuda.current_stream(self._device))
                     coming = reader.submit(self._fetch, following)
                     yield self._visits(chunk, block)
-                    chunk, block = following, coming.result()
+                    chunk, block = following, self._ranks.attempt(coming.result)
         yield self._visits(chunk, block)
 
     def _fetch(self, chunk: int) -> Block:
         if chunk in self._resident:
             return self._resident[chunk]
         with torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext():
-            try:
+            block = None
+            with contextlib.suppress(torch.OutOfMemoryError):
                 block = self._load(chunk)
-            except torch.OutOfMemoryError:  # from now on, stream
+            if block is None:  # not in a handler, whose traceback would hold on to the first attempt's memory
                 self._resident, self._room = {0: self._resident[0]}, 1
                 block = self._load(chunk)
         if self._stream:
@@ -131,12 +137,12 @@ class Feed:
             visits.append(Rows(*block, start + size, total - size, seed))
         return visits, self._counts_of_all_ranks[chunk]
 
-    def _gather_held_out(self, ranks: Ranks) -> list[Rows]:
+    def _gather_held_out(self) -> list[Rows]:
         (x, y, weight), held, sizes = self._resident[0], slice(len(self._held_rows)), self._fold_sizes
         x, y, weight = x[held], y[held], None if weight is None else weight[held]
-        if ranks.distributed:
+        if self._ranks.distributed:
             table = torch.column_stack([x, y, x.new_ones(len(x)) if weight is None else weight])
-            folds = [torch.cat(parts) for parts in zip(*ranks.gather(table.cpu().split(sizes)), strict=True)]
+            folds = [torch.cat(parts) for parts in zip(*self._ranks.gather(table.cpu().split(sizes)), strict=True)]
             columns = torch.cat(folds).to(self._device).split([x.shape[1], y.shape[1], 1], dim=1)
             x, y, weight = columns[0].contiguous(), columns[1].contiguous(), columns[2].flatten()
             sizes = [len(fold) for fold in folds]

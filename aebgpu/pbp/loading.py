@@ -5,9 +5,11 @@ import torch
 from aebgpu.ops import backend
 from aebgpu.pbp import storage
 from aebgpu.pbp.classifier import PBPClassifier
+from aebgpu.pbp.modes import ordinary_tensors
 from aebgpu.pbp.regressor import PBPRegressor
 
 
+@ordinary_tensors()
 def load(path: storage.FilePath, device: str | torch.device = "auto") -> PBPRegressor | PBPClassifier:
     """Read what `model.save` wrote, or a checkpoint, onto any device. Nothing in the file is executed."""
     posterior, description, _ = storage.read(path)

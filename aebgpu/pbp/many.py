@@ -6,25 +6,29 @@ from typing import Any, TypeVar
 
 from sklearn.base import clone
 
+from aebgpu.pbp import fitting
 from aebgpu.pbp.estimator import PBPEstimator
 from aebgpu.pbp.feed import chunk_count
+from aebgpu.pbp.modes import ordinary_tensors
 from aebgpu.pbp.ranks import Ranks
-from aebgpu.pbp.training import Job, Training
+from aebgpu.pbp.training import Job
 
 Estimator = TypeVar("Estimator", bound=PBPEstimator)
 
 
+@ordinary_tensors()
+@fitting.memory_advice()
 def fit_many(estimators: Estimator | Iterable[Estimator], datasets: Any) -> list[Estimator]:
     """Fit a clone of each estimator to its data set, `(X, y)` or `(X, y, sample_weight)`; one of either is repeated.
 
     Fits that differ only in their seeds and rows share every launch. Each gives the model that `fit` would.
     """
-    estimators = [estimators] if isinstance(estimators, PBPEstimator) else list(estimators)
+    estimators = [estimators] if not isinstance(estimators, Iterable) else list(estimators)
     datasets = list(datasets)
     if datasets and not _is_dataset(datasets[0]):
         datasets = [datasets]
-    count = max(len(estimators), len(datasets))
-    if {len(estimators), len(datasets)} - {1, count}:
+    count = len(datasets) if len(estimators) == 1 else len(estimators)
+    if len(datasets) not in (1, count):
         raise ValueError(f"There are {len(estimators)} estimators and {len(datasets)} data sets. Give as many, or one.")
 
     models, alone = [], Ranks(distributed=False)
@@ -44,10 +48,8 @@ def fit_many(estimators: Estimator | Iterable[Estimator], datasets: Any) -> list
         groups[alike if chunk_count(job.data) == 1 else index].append((model, job))
 
     for group in groups.values():
-        training = Training([job for _, job in group], alone)
-        for _ in training.epochs(any(model.verbose for model, _ in group)):
-            pass
-        for (model, _), result in zip(group, training.results(), strict=True):
+        results = fitting.run([job for _, job in group], alone, any(model.verbose for model, _ in group))
+        for (model, _), result in zip(group, results, strict=True):
             model._finish(result)
     return models
 

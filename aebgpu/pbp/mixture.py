@@ -12,6 +12,7 @@ from torch import Tensor
 
 from aebgpu.kernels.constants import NODE_WEIGHTS, NODES
 from aebgpu.pbp import arrays
+from aebgpu.pbp.modes import ordinary_tensors
 from aebgpu.pbp.posterior import Posterior, row_noise
 from aebgpu.pbp.settings import whole
 
@@ -59,9 +60,10 @@ class Mixture:
 
         return self._give(self._by_block(log_density) - (math.sqrt(2 * math.pi) * self._scale).log())
 
+    @ordinary_tensors()
     def quantile(self, q: Any) -> Any:
         """The value below which lies the share `q` of each mixture. Several `q` go along a new first axis."""
-        levels = np.asarray(q, np.float64)
+        levels = np.asarray(arrays.on_host(q), np.float64)
         if levels.ndim > 1 or not levels.size or not ((levels > 0) & (levels < 1)).all():
             raise ValueError(f"q must be a number, or a list of numbers, strictly between 0 and 1, not {q!r}.")
         found = torch.stack([self._by_block(functools.partial(_quantile, float(level))) for level in levels.flat])
@@ -74,6 +76,7 @@ class Mixture:
         lower, upper = self.quantile([(1 - level) / 2, (1 + level) / 2])
         return lower, upper
 
+    @ordinary_tensors()
     def sample(self, n_samples: int = 1, random_state: Any = None) -> Any:
         """Observations, drawn independently for each row, along a new first axis."""
         count, generator = whole("n_samples", n_samples), seeded_generator(random_state)
@@ -86,7 +89,7 @@ class Mixture:
             mean, std = (each.expand_as(stds).flatten(0, 1).take_along_dim(chosen, 0) for each in (means, stds))
             return mean + std * torch.randn(std.shape, generator=generator, dtype=std.dtype).to(std.device)
 
-        return self._give(self._raw(self._by_block(draw)))
+        return self._give(self._raw(self._by_block(draw, sized_for=generator.device)))  # the blocks order the draws
 
     @functools.cached_property
     def _centre(self) -> Tensor:
@@ -110,11 +113,13 @@ class Mixture:
         nodes, shares = tail.new_tensor([NODES, NODE_WEIGHTS] if tail.any() else [[0], [1]])
         return shares, nodes.outer(tail).exp()
 
-    def _by_block(self, function: Callable[[slice, Tensor, Tensor, Tensor], Tensor]) -> Tensor:
+    def _by_block(
+        self, function: Callable[[slice, Tensor, Tensor, Tensor], Tensor], sized_for: torch.device | None = None
+    ) -> Tensor:
         """Join `function(rows, shares, means, stds)` over blocks of components (nodes, members, rows, targets)."""
         _, members, count, _ = self._outputs.shape
         (shares, factors), spread, results = self._nodes, self._posterior.spread, []
-        for rows in arrays.blocks(count, 4 * len(shares) * members * self._targets, self._scale.device):
+        for rows in arrays.blocks(count, 4 * len(shares) * members * self._targets, sized_for or self._scale.device):
             mean, var = self._outputs[:, :, rows]
             noise = row_noise(self._posterior.stack, mean) * factors[:, None, None]
             means = self._centre[rows] + spread * (mean[..., : self._targets] - self._centre[rows])

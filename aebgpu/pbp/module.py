@@ -5,7 +5,7 @@ from torch import Tensor
 
 from aebgpu import nn
 from aebgpu.pbp.posterior import Posterior
-from aebgpu.pbp.scaling import Scaling
+from aebgpu.pbp.scaling import whitened
 
 
 class Ensemble(torch.nn.Module):
@@ -31,7 +31,7 @@ class Ensemble(torch.nn.Module):
 
     def forward(self, x: Tensor) -> nn.Gaussian:
         weight = next(self.parameters())
-        inputs = Scaling.inputs(self, x).to(weight.dtype)  # type: ignore[arg-type]
+        inputs = whitened(x, self.x_shift, self.x_factor, self.whitener).to(weight.dtype)
         means, variances = (
             torch.stack(each) for each in zip(*(member(inputs) for member in self.members), strict=True)
         )

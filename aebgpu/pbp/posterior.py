@@ -1,6 +1,7 @@
 """All that a fitted model knows."""
 
 import dataclasses
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,12 +11,14 @@ from torch import Tensor
 
 from aebgpu.kernels.constants import LOG_NOISE_SPREAD, MAX_LOG_NOISE
 from aebgpu.kernels.stack import Likelihood, Shape, Stack
+from aebgpu.pbp.modes import ordinary_tensors
 from aebgpu.pbp.scaling import Scaling, Statistics
 from aebgpu.pbp.settings import Settings
 
 GAMMA_START = 6.0
 """Both parameters of the Gamma prior on the noise precision, and the shape of the one on the weights' precision."""
 _YOUNG_ROWS = 20
+_RESCALE_GROWTH = 1.1  # a stream's scaling is renewed whenever its rows have grown by this factor
 
 
 @dataclass(frozen=True)
@@ -74,10 +77,42 @@ class Posterior:
         return Stack(self.shape, self.mean, self.var, self.noise)
 
     def to(self, device: torch.device) -> "Posterior":
-        """The statistics stay on the CPU."""
+        """Each device gets one copy, which is kept for the next call. The statistics stay on the CPU."""
         if self.mean.device == device:
             return self
-        return dataclasses.replace(_moved(self, device), scaling=_moved(self.scaling, device))
+        if device not in self._copies:
+            with ordinary_tensors():
+                self._copies[device] = dataclasses.replace(_moved(self, device), scaling=_moved(self.scaling, device))
+        return self._copies[device]
+
+    @functools.cached_property
+    def _copies(self) -> dict[torch.device, "Posterior"]:
+        return {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
+    def check_continuation(self, shape: Shape, settings: Settings) -> None:
+        for what, before, now in (
+            ("hidden_layer_sizes", self.shape.sizes[1:-1], shape.sizes[1:-1]),
+            ("number of targets", self.shape.targets, shape.targets),
+            ("likelihood", self.shape.likelihood.name.lower(), shape.likelihood.name.lower()),
+            ("n_estimators", len(self.mean), settings.n_estimators),
+            ("refine_prior", self.factors.numel() > 0, settings.refine_prior),
+        ):
+            if before != now:
+                raise ValueError(
+                    f"The model was fitted with {what} {before}, and cannot go on with {now}. "
+                    "Restore it, or start again with fit and warm_start=False."
+                )
+
+    def continued(self, seen: Statistics, settings: Settings, streaming: bool) -> "Posterior":
+        """Ready for rows with these statistics, which add to the earlier ones in a stream and else replace them."""
+        if streaming:
+            seen = self.seen.merge(seen)
+            if seen.rows < _RESCALE_GROWTH * self.scaling.rows:
+                return dataclasses.replace(self, seen=seen)
+        return self.rescaled(seen, settings)
 
     def rescaled(self, seen: Statistics, settings: Settings) -> "Posterior":
         """The same networks, as nearly as independent weights allow, on the scaling that `seen` calls for.

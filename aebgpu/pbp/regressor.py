@@ -1,19 +1,38 @@
 """Regression, with one or several targets."""
 
 import dataclasses
+import warnings
 from typing import Any, Self
 
 import numpy as np
 import torch
 from sklearn.base import RegressorMixin
+from sklearn.metrics import r2_score
 
 from aebgpu.kernels.stack import Likelihood
 from aebgpu.pbp import arrays
 from aebgpu.pbp.arrays import Array
-from aebgpu.pbp.estimator import PAPER, PBPEstimator
+from aebgpu.pbp.data import Data
+from aebgpu.pbp.estimator import PBPEstimator
 from aebgpu.pbp.mixture import Mixture
 from aebgpu.pbp.ranks import Ranks
 from aebgpu.pbp.settings import flag
+from aebgpu.pbp.training import Job
+
+_PAPER: dict[str, Any] = {
+    "n_estimators": 1,
+    "batch_size": 1,
+    "retention": 1.0,
+    "average": False,
+    "whiten": False,
+    "validation_fraction": 0.0,
+    "heteroscedastic": False,
+    "refine_prior": True,
+    "prior_var": 1.2,
+    "init_scale": 1.0,
+    "input_scale": 1.0,
+}
+_MOST_TIES, _ROWS_TO_JUDGE_TIES = 2 / 3, 200
 
 
 @dataclasses.dataclass(eq=False, repr=False, kw_only=True)
@@ -46,7 +65,7 @@ class PBPRegressor(RegressorMixin, PBPEstimator):
     @classmethod
     def paper(cls, **overrides: Any) -> Self:
         """The algorithm of Hernández-Lobato and Adams (2015): one network, row by row, with a learnt prior."""
-        return cls(**{**PAPER, "heteroscedastic": False, **overrides})
+        return cls(**(_PAPER | overrides))
 
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Let every member absorb new rows once. Nothing is forgotten, averaged or left out."""
@@ -63,6 +82,16 @@ class PBPRegressor(RegressorMixin, PBPEstimator):
     def predict_distribution(self, X: Any) -> Mixture:
         posterior, blocks, kind = self._forward(X)
         return Mixture(posterior, torch.cat(list(blocks), 2), kind, self._flat)
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The coefficient of determination, R²."""
+        return self._score(r2_score, y, self.predict(X), sample_weight)
+
+    def _prepare(self, *arguments: Any, **options: Any) -> Job:
+        job = super()._prepare(*arguments, **options)
+        if self.heteroscedastic:
+            _warn_of_ties(job.data)
+        return job
 
     def _targets(self, y: Any) -> Array:
         flag("heteroscedastic", self.heteroscedastic)
@@ -90,3 +119,17 @@ class PBPRegressor(RegressorMixin, PBPEstimator):
         tags = super().__sklearn_tags__()
         tags.target_tags.multi_output = True
         return tags
+
+
+def _warn_of_ties(data: Data) -> None:
+    """Where one value prevails, input-dependent noise shrinks around it until all other rows look like outliers."""
+    if len(data) < _ROWS_TO_JUDGE_TIES:
+        return
+    y = data.sample_targets(4096)
+    for value, column in zip(y.median(0).values, y.T, strict=True):
+        if _MOST_TIES < (share := (column == value).double().mean()) < 1:
+            warnings.warn(
+                f"{share:.0%} of the values of a target are {value:g}. If the inputs do not tell which rows those are, "
+                "the means will lean towards that value and the intervals be too narrow: use heteroscedastic=False.",
+                stacklevel=2,
+            )

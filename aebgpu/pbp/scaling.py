@@ -107,12 +107,13 @@ class Scaling:
             coupling = max(round(values.max().item(), 1), 1.0)
         # A constant target has no scale of its own. The more rows agree, the smaller the one it gets.
         y_scale = torch.where(y_std > 0, y_std, torch.where(seen.y_mean == 0, 1, seen.y_mean.abs()) / seen.rows**2)
+        if (y_scale < 1e-150).any():
+            raise ValueError("y has values too small to square in float64. Multiply them by a power of ten.")
         targets = (seen.y_mean, y_scale) if scale_targets else (torch.zeros_like(y_std), torch.ones_like(y_std))
         return cls(seen.rows, seen.x_mean, settings.input_scale * inverse, whitener, *targets, coupling)
 
     def inputs(self, x: Tensor) -> Tensor:
-        z = (x - self.x_shift) * self.x_factor
-        return z @ self.whitener if len(self.whitener) else z
+        return whitened(x, self.x_shift, self.x_factor, self.whitener)
 
     def targets(self, y: Tensor) -> Tensor:
         return (y - self.y_shift) / self.y_scale
@@ -124,6 +125,11 @@ class Scaling:
             return ratio
         matrix = ratio.diag() @ other.whitener if len(other.whitener) else ratio.diag()
         return torch.linalg.solve(self.whitener, matrix) if len(self.whitener) else matrix
+
+
+def whitened(x: Tensor, shift: Tensor, factor: Tensor, whitener: Tensor) -> Tensor:
+    z = (x - shift) * factor
+    return z @ whitener if len(whitener) else z
 
 
 def _stretch(values: Tensor, rows: int) -> Tensor:

@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import numpy as np
@@ -38,6 +38,10 @@ class Settings:
         return cls(
             **{field.name: _CHECKS[field.name](field.name, getattr(estimator, field.name)) for field in fields(cls)}
         )
+
+    def for_one_pass(self) -> "Settings":
+        """For rows that come once: nothing is forgotten, averaged, left out or refined."""
+        return replace(self, n_epochs=1, retention=1.0, average=False, validation_fraction=0.0, refine_prior=False)
 
     def check_size(self, shape: Shape) -> None:
         for what, size, limit, cure in (

@@ -95,7 +95,7 @@ def _check(posterior: Posterior) -> None:
     d, weights, targets = shape.sizes[0], shape.weights, shape.targets
     if len(shape.sizes) < 3 or not all(type(size) is int and size > 0 for size in (*shape.sizes, members)):
         raise ValueError(f"the layer sizes are {shape.sizes}")
-    allowed = {
+    allowed: dict[str, list[tuple[int, ...]]] = {
         **{name: [(members, weights)] for name in ("mean", "var")},
         **{name: [(d,)] for name in ("x_shift", "x_factor", "x_mean")},
         **{name: [(targets,)] for name in ("spread", "y_shift", "y_scale", "y_mean", "y_scatter")},
@@ -118,4 +118,6 @@ def _check(posterior: Posterior) -> None:
 def _plain(value: Any) -> Any:
     if isinstance(value, np.generic | np.ndarray):
         return value.tolist()
+    if isinstance(value, range):
+        return list(value)
     raise TypeError(f"A model file holds only numbers, text, lists and dicts, not {value!r}.")

@@ -47,10 +47,10 @@ class Result(NamedTuple):
 class Training:
     """Nothing in an epoch waits for the device. All that changes is in `state`, which is what a checkpoint holds."""
 
-    def __init__(self, jobs: list[Job], ranks: Ranks) -> None:
+    def __init__(self, jobs: list[Job], ranks: Ranks, resident: bool) -> None:
         self._jobs, self._ranks = jobs, ranks
         self._settings, self._shape = settings, shape = jobs[0].settings, jobs[0].posterior.shape
-        self._feeds = [Feed(job.data, job.posterior, settings.validation_fraction, ranks) for job in jobs]
+        self._feeds = [Feed(job.data, job.posterior, settings.validation_fraction, ranks, resident) for job in jobs]
         held_out = [rows for feed in self._feeds for rows in feed.held_out]
         self._validation = Validation(held_out, len(jobs)) if any(rows.count for rows in held_out) else None
         self._visits = Visits([])
@@ -92,7 +92,8 @@ class Training:
             if settings.refine_prior:
                 # A far wider prior revives idle weights, and only the exact sweep is quick enough to tame them again.
                 least_precision = 0.0 if settings.batch_size == 1 else 1 / (_WIDEST_PRIOR * settings.prior_var)
-                refine(*state["weights"], state["prior"], state["factors"], least_precision)
+                stack = self._stack()
+                refine(stack.mean, stack.var, state["prior"], state["factors"], least_precision)
             state["noise_history"][epoch] = base_noise(state["noise"])
             if settings.average:
                 for name in ("weights", "noise"):
@@ -139,7 +140,8 @@ class Training:
         return results
 
     def _stack(self, prefix: str = "") -> Stack:
-        return Stack(self._shape, *self.state[f"{prefix}weights"].unbind(), self.state[f"{prefix}noise"])
+        mean, var = self.state[f"{prefix}weights"]
+        return Stack(self._shape, mean, var, self.state[f"{prefix}noise"])
 
     def _forget(self) -> None:
         """Move the precisions part of the way back to the prior's, and keep the means."""

@@ -40,7 +40,7 @@ def launch(kernel: Kernel, blocks: int, threads: int, *arguments: Argument, shar
 
 def shared_memory_limit(device: torch.device) -> int:
     """The most bytes of shared memory that one block may ask for."""
-    return torch.cuda.get_device_properties(device).shared_memory_per_block_optin
+    return torch.cuda.get_device_properties(device).shared_memory_per_block_optin  # type: ignore[attr-defined]
 
 
 def as_scalar(argument: Argument) -> np.generic:

@@ -1,17 +1,22 @@
 import subprocess
 import sys
+import tracemalloc
+import types
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.base import clone
 
-from aebgpu import PBPRegressor, load
+from aebgpu import PBPClassifier, PBPRegressor, fit_many, load
 from aebgpu.kernels.stack import Likelihood, Shape
-from aebgpu.pbp import feed
+from aebgpu.ops import backend
+from aebgpu.pbp import arrays, feed, training
+from aebgpu.pbp.ranks import Ranks
 from aebgpu.pbp.schedule import step_bounds
 
 
@@ -91,6 +96,82 @@ def test_running_out_of_memory_leads_to_streaming(problem, small_chunks, monkeyp
 
     monkeypatch.setattr(feed.Feed, "_load", cramped)
     np.testing.assert_array_equal(model.fit(X, y).predict(X), expected)
+
+
+@pytest.fixture
+def releases(monkeypatch):
+    """Grows by one whenever the GPU's minibatch workspaces would be dropped."""
+    calls = []
+    kernels = types.SimpleNamespace(release_memory=lambda: calls.append(None))
+    monkeypatch.setitem(sys.modules, "aebgpu.kernels.triton.minibatch", kernels)
+    return calls
+
+
+def test_a_fit_releases_its_workspaces_and_a_stream_keeps_them(problem, releases):
+    model = PBPRegressor(n_epochs=1, device="cpu").partial_fit(*problem(30))
+    assert not releases
+    model.fit(*problem(30))
+    fit_many(model, problem(30))
+    assert len(releases) == 2
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_a_step_out_of_memory_leads_to_streaming(problem, small_chunks, monkeypatch, tmp_path, checkpointed):
+    X, y = problem(8000)
+    model = PBPRegressor(n_epochs=3, n_estimators=2, random_state=0)
+    expected, absorb = clone(model).fit(X, y), training.Training._absorb
+
+    def cramped(self, epoch):
+        absorb(self, epoch)
+        if epoch == 1 and len(self._feeds[0]._resident) > 1:
+            raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(training.Training, "_absorb", cramped)
+    model.set_params(checkpoint=tmp_path / "checkpoint" if checkpointed else None).fit(X, y)
+    np.testing.assert_array_equal(model.predict(X), expected.predict(X))
+    assert model.history_ == expected.history_
+
+
+@pytest.mark.parametrize("fit", [lambda model, data: model.fit(*data), fit_many], ids=["fit", "fit_many"])
+@pytest.mark.parametrize("place", [(feed.Feed, "_load"), (training, "minibatch")], ids=["first chunk", "step"])
+def test_too_little_memory_names_the_cures(problem, small_chunks, monkeypatch, releases, fit, place):
+    def full(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(*place, full)
+    with pytest.raises(torch.OutOfMemoryError, match=r"lower n_estimators.*device='cpu'"):
+        fit(PBPRegressor(), problem(4000))
+    assert releases
+
+
+@pytest.mark.parametrize("make", [PBPRegressor, PBPRegressor.paper, PBPClassifier])
+def test_epochs_never_read_from_the_device(problem, small_chunks, monkeypatch, make):
+    """The meta device stands in for a GPU: it has no values to read, and does not mix with the CPU."""
+    X, y = problem(3000)
+    alone, meta, read, launched = Ranks(distributed=False), torch.device("meta"), arrays.read, []
+    job = make(n_epochs=3, device="cpu")._prepare(X, y > 100, y, streaming=False, ranks=alone)
+    posterior = job.posterior.to(meta).rescaled(job.posterior.seen, job.settings)
+    monkeypatch.setattr(arrays, "read", lambda x, rows, to, name: read(x, rows, torch.device("cpu"), name).to(to))
+    monkeypatch.setattr(backend, "implementation", lambda _, __, name, like: lambda *_: launched.append((name, like)))
+    run = training.Training([job._replace(posterior=posterior)], alone, resident=True)
+    assert list(run.epochs(verbose=False)) == [1, 2, 3]
+    assert {like.device for _, like in launched} == {meta}
+    assert "sweep" in dict(launched)
+
+
+def test_a_mixed_frame_is_not_copied_whole():
+    values = np.random.default_rng(0).integers(0, 9, (100_000, 48))
+    X = pd.DataFrame(values).astype({0: "Int64", 1: "Float32", 2: float})
+    model = PBPRegressor(2, n_epochs=1, n_estimators=1, random_state=0)
+    expected = model.fit(values, values[:, 0]).predict(values)
+    tracemalloc.start()  # it sees NumPy's memory, but not the one float32 copy that torch holds
+    try:
+        model.fit(X, X[0])
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 4 * X.size
+    np.testing.assert_array_equal(model.predict(X), expected)
 
 
 def test_two_ranks_match_one_process(problem, scores, tmp_path):

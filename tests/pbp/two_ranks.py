@@ -42,7 +42,21 @@ for model, data, message in [
     (PBPRegressor((5 + rank,), **options), (X, y), "disagree on hidden_layer_sizes"),
     (PBPRegressor(**options), (X, y * (np.nan if rank else 1)), "Rank 1 failed with ValueError: y contains NaN"),
     (PBPRegressor(**options | {"n_epochs": rank}), (X, y), "Rank 0 failed with ValueError: n_epochs"),
+    (PBPRegressor(random_state=-rank, **options), (X, y), "Rank 1 failed with ValueError: Seed"),
 ]:
     with pytest.raises(ValueError, match=message):
         model.fit(*data)
+
+load_chunk = feed.Feed._load
+
+
+def unreadable(self, chunk):
+    if chunk and rank:
+        raise OSError("the disk is gone")
+    return load_chunk(self, chunk)
+
+
+feed.Feed._load = unreadable
+with pytest.raises(ValueError, match="Rank 1 failed with OSError: the disk is gone"):
+    PBPRegressor(**options).fit(X, y)
 torch.distributed.destroy_process_group()

@@ -1,0 +1,17 @@
+"""Shielding from the modes that a caller may have put torch in."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+
+
+@contextlib.contextmanager
+def ordinary_tensors() -> Iterator[None]:
+    """New tensors go on the CPU unless told otherwise, and autograd can use them later."""
+    with contextlib.ExitStack() as modes:
+        if torch.is_inference_mode_enabled():
+            modes.enter_context(torch.inference_mode(False))
+        if torch.get_default_device().type != "cpu":  # a device mode slows every call, so only if need be
+            modes.enter_context(torch.device("cpu"))
+        yield
