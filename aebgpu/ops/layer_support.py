@@ -15,7 +15,14 @@ def register(name: str, run: Callable, shapes: Callable) -> Callable:
     torch.library.define(f"aebgpu::{name}", torch.library.infer_schema(run, mutates_args=()))
     torch.library.impl(f"aebgpu::{name}", "default", run)
     torch.library.register_fake(f"aebgpu::{name}", shapes)
-    return getattr(torch.ops.aebgpu, name).default
+    operator = getattr(torch.ops.aebgpu, name).default
+
+    def call(first: Tensor, *rest: object) -> object:
+        """Only a tracer needs the dispatcher, which would cost a small layer as much as its kernels."""
+        traced = torch.compiler.is_compiling() or type(first) is not Tensor or torch._C._len_torch_dispatch_stack()
+        return (operator if traced else run)(first, *rest)
+
+    return call
 
 
 def uses_triton(*operands: Tensor) -> bool:

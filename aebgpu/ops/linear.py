@@ -8,6 +8,7 @@ from torch import Tensor
 from aebgpu.ops import moments
 from aebgpu.ops.layer_support import refuse_double_backward, register, uses_triton
 from aebgpu.ops.products import autocast_dtype, kernel_products, torch_products
+from aebgpu.ops.relu import in_blocks, relu_backward_definition, relu_definition
 
 
 def linear(
@@ -39,10 +40,10 @@ def _forward(
     with torch_products(mean, autocast):
         out_mean, out_var = (out.to(mean.dtype) for out in moments.linear(mean, var, weight, log_var.exp()))
     if bias is not None and bias_log_var is not None:
-        out_mean, out_var = out_mean + bias, out_var + bias_log_var.exp()
+        out_mean, out_var = out_mean.add_(bias), out_var.add_(bias_log_var.exp())
     before_relu = torch.stack([out_mean, out_var]) if keep else mean.new_empty((0, *out_mean.shape))
     if relu:
-        out_mean, out_var = moments.rectify(out_mean, out_var)[:2]
+        out_mean, out_var = in_blocks(relu_definition, out_mean, out_var)
     return out_mean, out_var, before_relu
 
 
@@ -59,7 +60,7 @@ def _backward(
         return linear_backward.backward(*operands, for_input=for_input, for_weights=for_weights, products=products)
 
     if before_relu is not None:
-        d_mean, d_var = moments.rectify_backward(moments.rectify(*before_relu), d_mean, d_var)
+        d_mean, d_var = in_blocks(relu_backward_definition, *before_relu, d_mean, d_var)
     d_input, d_weight, d_bias, weight_var = mean.new_empty(0), mean.new_empty(0), mean.new_empty(0), log_var.exp()
     with torch_products(mean, autocast):
         if for_input:

@@ -1,5 +1,6 @@
 """The ReLU's moment matching as a differentiable operator."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,9 +9,32 @@ from torch import Tensor
 from aebgpu.ops import moments
 from aebgpu.ops.layer_support import refuse_double_backward, register, uses_triton
 
+_BLOCK = 2**15  # elements for each thread
+
 
 def relu(mean: Tensor, var: Tensor) -> tuple[Tensor, Tensor]:
     return _ReLU.apply(mean, var)
+
+
+def relu_definition(mean: Tensor, var: Tensor) -> tuple[Tensor, Tensor]:
+    out = moments.rectify(mean, var)
+    return out.mean, out.var
+
+
+def relu_backward_definition(mean: Tensor, var: Tensor, d_mean: Tensor, d_var: Tensor) -> tuple[Tensor, Tensor]:
+    return moments.rectify_backward(moments.rectify(mean, var), d_mean, d_var)
+
+
+def in_blocks(function: Callable[..., tuple[Tensor, Tensor]], *operands: Tensor) -> tuple[Tensor, Tensor]:
+    """An elementwise function's two contiguous results. A CPU takes blocks whose temporaries stay in its cache."""
+    like, size = operands[0], _BLOCK * torch.get_num_threads()
+    if not like.is_cpu or like.numel() <= 2 * size:
+        first, second = function(*operands)
+        return first.contiguous(), second.contiguous()
+    first, second = like.new_empty(like.shape), like.new_empty(like.shape)
+    for block in zip(*(tensor.reshape(-1).split(size) for tensor in (first, second, *operands)), strict=True):
+        torch._foreach_copy_(block[:2], function(*block[2:]))
+    return first, second
 
 
 def _forward(mean: Tensor, var: Tensor) -> tuple[Tensor, Tensor]:
@@ -18,8 +42,7 @@ def _forward(mean: Tensor, var: Tensor) -> tuple[Tensor, Tensor]:
         from aebgpu.kernels.triton import relu as kernels
 
         return kernels.forward(mean, var)
-    out = moments.rectify(mean, var)
-    return out.mean.contiguous(), out.var.contiguous()
+    return in_blocks(relu_definition, mean, var)
 
 
 def _backward(mean: Tensor, var: Tensor, d_mean: Tensor, d_var: Tensor) -> tuple[Tensor, Tensor]:
@@ -27,8 +50,7 @@ def _backward(mean: Tensor, var: Tensor, d_mean: Tensor, d_var: Tensor) -> tuple
         from aebgpu.kernels.triton import relu as kernels
 
         return kernels.backward(mean, var, d_mean, d_var)
-    d_mean, d_var = moments.rectify_backward(moments.rectify(mean, var), d_mean, d_var)
-    return d_mean.contiguous(), d_var.contiguous()
+    return in_blocks(relu_backward_definition, mean, var, d_mean, d_var)
 
 
 def _shapes(mean: Tensor, *_: Tensor) -> tuple[Tensor, Tensor]:

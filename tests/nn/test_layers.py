@@ -161,3 +161,13 @@ def test_gaussians_add_and_scale():
 def test_bad_input_is_named(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_a_large_strided_relu_equals_its_rows_one_by_one():
+    def passes(mean, var):
+        out = nn.ReLU()(nn.Gaussian(mean, var))
+        return [*out, *torch.autograd.grad(tuple(out), (mean, var), (mean, var))]
+
+    mean, var = (t.T for t in gaussian(30_001, 3, requires_grad=True))
+    by_row = [torch.stack(rows) for rows in zip(*map(passes, mean, var), strict=True)]
+    assert_close(passes(mean, var), by_row)

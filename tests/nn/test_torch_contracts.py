@@ -4,6 +4,7 @@ import pickle
 import pytest
 import torch
 from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 from aebgpu import nn, optim
@@ -140,3 +141,10 @@ def test_side_streams_and_graph_capture():
     graph.replay()
     assert_close(on_the_side, expected)
     assert_close(captured, expected)
+
+
+def test_a_tracer_of_real_tensors_records_the_kernels(use_backend):
+    device = use_backend("triton")
+    layer, (traced, fresh) = nn.LinearReLU(3, 4, device=device), torch.randn(2, 5, 3, device=device)
+    graph = make_fx(lambda x: tuple(layer(x)))(traced)
+    assert_close(graph(fresh), tuple(layer(fresh)))

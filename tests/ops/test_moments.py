@@ -44,7 +44,8 @@ def test_a_relu_raises_the_mean_and_lowers_the_variance(mean, var):
 
 def test_moments_match_monte_carlo():
     x, weight = gaussian(2, 5), gaussian(3, 5)
-    assert_matches_draws(moments.rectify(*x)[:2], draw(x, 100_000).relu())
+    out = moments.rectify(*x)
+    assert_matches_draws((out.mean, out.var), draw(x, 100_000).relu())
     assert_matches_draws(moments.linear(*x, *weight), draw(x, 100_000) @ draw(weight, 100_000).mT)
     assert_matches_draws(moments.linear(x.mean, None, *weight), x.mean @ draw(weight, 100_000).mT)
 
