@@ -31,10 +31,11 @@ def definition(
     dtype, traces, gradients = _result_dtype(weights), [], []
     for weight, row, column in zip(weights, rows, columns, strict=True):
         matrix = weight.flatten(1).double()
-        product = times(times(matrix.mT, row).mT, column)
-        traces.append((product * matrix).sum())
-        gradients.append(2 * product.flatten().to(dtype))
-    return torch.stack(traces).sum().to(dtype), torch.cat(gradients)
+        left = times(matrix.mT, row).mT if isinstance(row, LowRank) else row.double() @ matrix
+        product = times(left, column).flatten()
+        traces.append(product @ matrix.flatten())
+        gradients.append(product.to(dtype))
+    return torch.stack(traces).sum().to(dtype), torch.cat(gradients).mul_(2)
 
 
 def _result_dtype(weights: Sequence[Tensor]) -> torch.dtype:

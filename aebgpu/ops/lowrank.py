@@ -33,7 +33,7 @@ def times(x: Tensor, matrix: Precision) -> Tensor:
     if not isinstance(matrix, LowRank):
         return x @ matrix.to(x.dtype)
     basis = matrix.basis.to(x.dtype)
-    return matrix.base[..., None, None] * x + (x @ basis.mT * matrix.gains[..., None, :]) @ basis
+    return torch.addcmul((x @ basis.mT * matrix.gains[..., None, :]) @ basis, matrix.base[..., None, None], x)
 
 
 def dense(matrix: Precision, size: int | None = None) -> Tensor:
