@@ -140,14 +140,14 @@ def test_a_log_z_of_the_users_own():
     assert (net(x).mean.sign() == sign).float().mean() > 0.9
 
 
-@pytest.mark.parametrize("method", ["ADF", "Adam"])
-def test_a_converted_network_learns_real_data(method):
+@pytest.mark.parametrize(("method", "batch_size", "epochs"), [("ADF", 32, 10), ("ADF", 256, 20), ("Adam", 32, 10)])
+def test_a_converted_network_learns_real_data(method, batch_size, epochs):
     x, y = (torch.tensor((a - a.mean(0)) / a.std(0), dtype=torch.float32) for a in load_diabetes(return_X_y=True))
     net = nn.convert(Sequential(torch.nn.Linear(10, 50), torch.nn.ReLU(), torch.nn.Linear(50, 1)))
     likelihood = nn.GaussianLikelihood()
     adam = torch.optim.Adam([*net.parameters(), *likelihood.parameters()], lr=0.02)
     optimizer = optim.ADF(net, likelihood) if method == "ADF" else adam
-    for batch in torch.arange(352).split(32) * 10:
+    for batch in torch.arange(352).split(batch_size) * epochs:
         if method == "ADF":
             step(optimizer, likelihood(net(x[batch]), y[batch]))
         else:
@@ -159,7 +159,7 @@ def test_a_converted_network_learns_real_data(method):
 
 
 @pytest.mark.parametrize("count", [1, 5])
-def test_an_outlier_counts_as_twelve_deviations_but_keeps_its_density(count):
+def test_an_outlier_counts_as_if_at_the_limit_but_keeps_its_density(count):
     original, x, results = setup()[0], torch.randn(count, 3), []
     for size in (1e3, 1e6):
         net, likelihood, optimizer = setup(copy.deepcopy(original))

@@ -223,7 +223,7 @@ def _as_sequential(net: fx.GraphModule) -> torch.nn.Sequential | None:
     chained = all(node.args == (before,) for before, node in zip([first, *steps], [*steps, output], strict=True))
     if not chained or any(node.op != "call_module" or node.kwargs for node in steps):
         return None
-    modules = OrderedDict()
+    modules: OrderedDict[str, Module] = OrderedDict()
     for node in steps:
         # `Sequential.append` names a module by the length, and would replace one after a gap in the numbers.
         name = str(len(modules)) if node.target[0].isdigit() else node.target.replace(".", "_")
