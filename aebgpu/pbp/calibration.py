@@ -1,6 +1,7 @@
 """Fit the few numbers that make a model's uncertainty match its errors on rows that its members left out."""
 
 import dataclasses
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 from aebgpu.kernels.constants import LOG_NOISE_SPREAD, MAX_ERROR, NODE_WEIGHTS, NODES
 from aebgpu.kernels.stack import Rows, Visits
 from aebgpu.ops.predict import predict
+from aebgpu.pbp import arrays
 from aebgpu.pbp.categorical import class_log_probs
 from aebgpu.pbp.posterior import Posterior, base_noise, log_noise_weights, row_noise
 
@@ -20,27 +22,20 @@ _NODES, _LOG_NODE_WEIGHTS = np.array(NODES)[:, None], np.log(NODE_WEIGHTS)[:, No
 
 
 def calibrate(posterior: Posterior, held_out: list[Rows]) -> Posterior:
-    table = held_out[0]._replace(first=0, count=len(held_out[0].x))
-    if not table.count:
+    table = held_out[0]
+    if not len(table.x):
         return posterior
-    owner, row = torch.empty(table.count, dtype=torch.int64), torch.arange(table.count)
-    for member, rows in enumerate(held_out):
-        owner[rows.first : rows.first + rows.count] = member
-    weight = np.ones(table.count) if table.weight is None else table.weight.cpu().double().numpy()
+    weight = np.ones(len(table.x)) if table.weight is None else table.weight.cpu().double().numpy()
     weight /= weight.mean()
-    mean, var = predict(posterior.stack, Visits([table] * len(held_out)))
-    if not posterior.shape.noises:
-        sharpness = _sharpness(mean.cpu()[owner, row], var.cpu()[owner, row], table.y.cpu().long(), weight)
+    targets, members = posterior.shape.noises, len(held_out)
+    if not targets:
+        mean, var = torch.cat([outputs[:, owner, row] for outputs, owner, row in _outputs(posterior, held_out)], 1)
+        sharpness = _sharpness(mean.cpu(), var.cpu(), table.y.cpu().long(), weight)
         return dataclasses.replace(posterior, spread=posterior.spread.new_tensor([sharpness]))
 
-    targets = posterior.shape.noises
-    noise = row_noise(posterior.stack, mean).expand(-1, table.count, -1).cpu()[owner, row]
-    y, means, variances, noises = (
-        each.cpu().double().numpy() for each in (table.y, mean, var.cpu()[owner, row], noise)
-    )
-    fitted = [
-        _fit_noise(y[:, k], means[..., k], variances[:, k], noises[:, k], owner.numpy(), weight) for k in range(targets)
-    ]
+    y = table.y.cpu().double().numpy()
+    views = np.concatenate([_views(posterior, *block) for block in _outputs(posterior, held_out)], 1)
+    fitted = [_fit_noise(y[:, k], views[..., k], members, weight) for k in range(targets)]
     offset, slope, tail, log_var = posterior.tail.new_tensor(np.array(fitted)).T
 
     # The noise's scale and slope go into the posterior itself, where later rows can correct them.
@@ -48,6 +43,28 @@ def calibrate(posterior: Posterior, held_out: list[Rows]) -> Posterior:
     log_noise_weights(posterior.shape, weights).unflatten(-1, (targets, -1)).mul_(slope[:, None])
     gamma[..., 1] *= offset.exp() * base_noise(gamma) ** (slope - 1)
     return dataclasses.replace(posterior, mean=weights, noise=gamma, spread=(log_var / 2).exp(), tail=tail.clone())
+
+
+def _outputs(posterior: Posterior, held_out: list[Rows]) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """All members' outputs, a block of rows at a time, and indices that pick the member that left each row out."""
+    table, members, device = held_out[0], len(held_out), posterior.mean.device
+    owner = torch.empty(len(table.x), dtype=torch.int64)
+    for member, rows in enumerate(held_out):
+        owner[rows.first : rows.first + rows.count] = member
+    for block in arrays.blocks(len(owner), members * posterior.shape.sizes[-1], device):
+        rows = table._replace(first=block.start, count=block.stop - block.start)
+        yield predict(posterior.stack, Visits([rows] * members)), owner[block], torch.arange(rows.count)
+
+
+def _views(posterior: Posterior, outputs: Tensor, owner: Tensor, row: Tensor) -> np.ndarray:
+    """(5, rows, targets): the owner's mean, variance and noise, then the mean and the scatter of the others' means."""
+    (mean, var), members, targets = outputs, len(posterior.mean), posterior.shape.noises
+    noise = row_noise(posterior.stack, mean).expand(-1, len(row), -1)
+    parts = mean, mean[owner, row], var[owner, row], noise[owner, row]
+    means, own, own_var, own_noise = (part[..., :targets].cpu().double().numpy() for part in parts)
+    others = (means.sum(0) - own) / max(members - 1, 1)
+    scatter = np.maximum(((means - others) ** 2).sum(0) - (own - others) ** 2, 0) / max(members - 2, 1)
+    return np.stack([own, own_var, own_noise, others, scatter])
 
 
 def _sharpness(mean: Tensor, var: Tensor, labels: Tensor, weight: np.ndarray) -> float:
@@ -60,16 +77,12 @@ def _sharpness(mean: Tensor, var: Tensor, labels: Tensor, weight: np.ndarray) ->
     return float(np.exp(optimize.minimize_scalar(loss, bounds=(-3, 3), options={"xatol": 0.01}).x))
 
 
-def _fit_noise(
-    y: np.ndarray, means: np.ndarray, var: np.ndarray, noise: np.ndarray, owner: np.ndarray, weight: np.ndarray
-) -> np.ndarray:
+def _fit_noise(y: np.ndarray, views: np.ndarray, members: int, weight: np.ndarray) -> np.ndarray:
     """For one target, the most probable log noise = offset + slope × log `noise`, tail and scale of `var`."""
-    members, own = len(means), means[owner, np.arange(len(y))]
+    own, var, noise, others, scatter = views
     squares = (y - own) ** 2 / (noise + var)
     squares = (noise + var) * np.minimum(squares, MAX_ERROR**2 * max(np.quantile(squares, 0.9, method="lower"), 1))
     if members > 2:  # the members' average errs less than one of them, and their scatter adds to its variance
-        others = (means.sum(0) - own) / (members - 1)
-        scatter = np.maximum(((means - others) ** 2).sum(0) - (own - others) ** 2, 0) / (members - 2)
         common, seen = _shares(y - own, y - others, scatter, weight / (noise + var))
         squares, var = squares * (common + (1 - common) / members), var + scatter * (1 - common) / seen
     centre = np.log(noise).mean()

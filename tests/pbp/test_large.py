@@ -15,7 +15,7 @@ from sklearn.base import clone
 from aebgpu import PBPClassifier, PBPRegressor, fit_many, load
 from aebgpu.kernels.stack import Likelihood, Shape
 from aebgpu.ops import backend
-from aebgpu.pbp import arrays, feed, training
+from aebgpu.pbp import arrays, calibration, feed, training
 from aebgpu.pbp.ranks import Ranks
 from aebgpu.pbp.schedule import step_bounds
 
@@ -157,6 +157,23 @@ def test_epochs_never_read_from_the_device(problem, small_chunks, monkeypatch, m
     assert list(run.epochs(verbose=False)) == [1, 2, 3]
     assert {like.device for _, like in launched} == {meta}
     assert "sweep" in dict(launched)
+
+
+@pytest.mark.parametrize("make", [PBPRegressor, PBPClassifier])
+def test_many_members_are_calibrated_in_blocks(problem, monkeypatch, make):
+    X, y = problem(12_000)
+    y, sizes, predict = (y // 10).astype(int), [], calibration.predict
+    model = make(3, n_epochs=1, n_estimators=64, random_state=0, device="cpu")
+
+    def measured(*arguments):
+        sizes.append((outputs := predict(*arguments)).numel())
+        return outputs
+
+    monkeypatch.setattr(calibration, "predict", measured)
+    spread = model.fit(X, y).posterior_.spread
+    assert max(sizes) <= 2**20 < sum(sizes)
+    monkeypatch.setattr(arrays, "blocks", lambda rows, *_: [slice(0, rows)])
+    torch.testing.assert_close(model.fit(X, y).posterior_.spread, spread)
 
 
 def test_a_mixed_frame_is_not_copied_whole():
