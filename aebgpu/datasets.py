@@ -119,7 +119,9 @@ def _read_sheet(file: IO[bytes]) -> np.ndarray:
         # Energy's sheet has blank rows and columns after its data.
         return pd.read_excel(file).dropna(how="all").dropna(how="all", axis=1).to_numpy(np.float64)
     except ImportError as error:
-        raise ImportError("This data set is a spreadsheet. Run `pip install 'aebgpu[datasets]'` to read it.") from error
+        raise ImportError(
+            "This data set is a spreadsheet. Run `pip install pandas openpyxl xlrd` to read it."
+        ) from error
 
 
 def _read_table(path: Path, read: Callable[[IO[bytes]], np.ndarray], member: str | None = None) -> np.ndarray:

@@ -5,25 +5,13 @@ import importlib
 import re
 import shlex
 import sys
-from pathlib import Path
 
 from aebgpu.ops.backend import resolve_device
 from bench import report
 
 BENCHMARKS = (
-    "all",
-    "calls",
-    "cli",
-    "eigh",
-    "layers",
-    "mnist",
-    "penalty",
-    "rivals",
-    "sarcos",
-    "sweep",
-    "tasks",
-    "uci",
-    "year",
+    *("all", "sweep", "year", "calls", "cli", "layers", "penalty", "eigh"),  # speed
+    *("uci", "rivals", "recipe", "batches", "classes", "mnist", "sarcos", "tasks"),  # accuracy
 )
 
 
@@ -36,20 +24,21 @@ def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(prog=f"python -m bench {name}", description=benchmark.__doc__)
     parser.add_argument("--device", type=resolve_device, default="auto")
     parser.add_argument("--quick", action="store_true", help="a smaller run, for a CPU")
-    parser.add_argument("--figures", type=Path, default=Path("build/figures"), help="where pictures go")
-    parser.add_argument("--publish", action="store_true", help="store the result and rewrite docs/benchmarks.md")
+    parser.add_argument("--publish", action="store_true", help="write to bench/results and docs, not to build")
     if hasattr(benchmark, "add_options"):
         benchmark.add_options(parser)
     options = parser.parse_args(arguments[1:])
-    if options.publish:
-        options.figures = report.FIGURES
+    place = report.PUBLISHED if options.publish else report.DRAFT
+    options.figures = place.page.with_name("figures")
     options.figures.mkdir(parents=True, exist_ok=True)
 
     tables = benchmark.run(options)
-    print(report.machine(options.device), *(table.markdown() for table in tables), sep="\n\n")
-    if options.publish and tables:
+    if tables:
+        print(report.machine(options.device), *(table.markdown() for table in tables), sep="\n\n")
         shown = [re.sub(r"^.*/", "", argument) for argument in arguments if argument != "--publish"]  # no local paths
-        report.publish(name, f"python -m bench {shlex.join(shown)}", options.device, tables)
+        report.store(place, name, f"python -m bench {shlex.join(shown)}", options.device, tables)
+    report.write_page(place, BENCHMARKS)
+    print(f"\nThe results are in {place.results}, and their page is {place.page}.")
 
 
 if __name__ == "__main__":

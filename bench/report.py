@@ -7,16 +7,23 @@ import re
 from dataclasses import asdict, dataclass
 from importlib import metadata
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
 ROOT = Path(__file__).parents[1]
-RESULTS = ROOT / "bench" / "results"
-FIGURES = ROOT / "docs" / "figures"
-PAGE = ROOT / "docs" / "benchmarks.md"
 _GENERATED = "<!-- Everything below is written by `python -m bench NAME --publish`. -->"
 
 Cell = str | int | float | None
+
+
+class Place(NamedTuple):
+    results: Path
+    page: Path
+
+
+PUBLISHED = Place(ROOT / "bench" / "results", ROOT / "docs" / "benchmarks.md")
+DRAFT = Place(ROOT / "build" / "results", ROOT / "build" / "benchmarks.md")
 
 
 @dataclass
@@ -52,22 +59,21 @@ def machine(device: torch.device) -> str:
     return f"{hardware}; Python {platform.python_version()}, {versions}"
 
 
-def publish(name: str, command: str, device: torch.device, tables: list[Table]) -> None:
-    """Store one benchmark's result, and rewrite the page from all that are stored."""
-    RESULTS.mkdir(exist_ok=True)
+def store(place: Place, name: str, command: str, device: torch.device, tables: list[Table]) -> None:
+    place.results.mkdir(parents=True, exist_ok=True)
     result = {"command": command, "machine": machine(device), "tables": [asdict(table) for table in tables]}
-    (RESULTS / f"{name}-{device.type}.json").write_text(json.dumps(result, indent=1) + "\n", encoding="utf-8")
-    write_page()
+    (place.results / f"{name}-{device.type}.json").write_text(json.dumps(result, indent=1) + "\n", encoding="utf-8")
 
 
-def write_page() -> None:
-    sections = [PAGE.read_text(encoding="utf-8").partition(_GENERATED)[0] + _GENERATED]
-    for path in sorted(RESULTS.glob("*.json")):
+def write_page(place: Place, names: tuple[str, ...]) -> None:
+    """The published page's introduction, and then every stored result."""
+    sections = [PUBLISHED.page.read_text(encoding="utf-8").partition(_GENERATED)[0] + _GENERATED]
+    for path in (path for name in names for path in sorted(place.results.glob(f"{name}-*.json"))):
         result = json.loads(path.read_text(encoding="utf-8"))
         name, _, device = path.stem.rpartition("-")
         sections += [f"## {name} ({device.upper()})", f"`{result['command']}` on {result['machine']}."]
         sections += [Table(**table).markdown() for table in result["tables"]]
-    PAGE.write_text("\n\n".join(sections) + "\n", encoding="utf-8")
+    place.page.write_text("\n\n".join(sections) + "\n", encoding="utf-8")
 
 
 def _text(cell: Cell) -> str:

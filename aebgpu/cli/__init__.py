@@ -28,7 +28,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except ModuleNotFoundError as error:
         if (library := str(error.name).partition(".")[0]) not in _EXTRA_LIBRARIES:
             raise
-        problem = f"this command needs {library}. Run `pip install 'aebgpu[cli]'`."
+        problem = f"this command needs {library}. Run `pip install pandas pyarrow matplotlib`."
     except MemoryError:
         problem = "out of memory. Use fewer rows or columns, or a machine with more."
     except OSError as error:

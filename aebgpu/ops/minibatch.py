@@ -33,12 +33,12 @@ def definition(stack: Stack, visits: Visits, turn: int, bounds: Tensor, combine:
         mean, var, (a, b) = stack.mean[index], stack.var[index], stack.noise[index].unbind(-1)
         for batch in row_order(rows, turn).tensor_split(bounds[index])[1:-1]:
             seen = network.observe(stack, index, rows, batch)
-            slope, curvature = total(*network.weight_sums(seen))
+            slope, curvature = total(*network.weight_sums(seen.layers, seen.deltas, seen.repeats))
             change = _derivative_along(stack.shape, adf.batch_step(var, slope, curvature), seen)
             stiffness = adf.stiffness(seen.out_var, *seen.deltas[-1])
             share = adf.damping(*total(change @ seen.repeats, (stiffness * change.square()) @ seen.repeats))
             mean[:], var[:] = adf.absorb_batch(mean, var, slope, curvature, share)
-            a[:], b[:] = adf.absorb_log_noise(a, b, *total(seen.count, seen.d_log_noise))
+            a[:], b[:] = adf.absorb_log_noise(a, b, *total(seen.total_weight, seen.d_log_noise))
 
 
 def _derivative_along(shape: Shape, step: Tensor, seen: network.Observation) -> Tensor:

@@ -28,8 +28,7 @@ class Observation(NamedTuple):
     out_var: Tensor
     repeats: Tensor
     """(rows, 1)"""
-    count: Tensor
-    """The rows' total weight."""
+    total_weight: Tensor
     d_log_noise: Tensor
     """∂log Z/∂log(noise variance) for each noise, summed over the rows by weight."""
 
@@ -71,14 +70,16 @@ def backward(layers: list[Layer], d_mean: Tensor, d_var: Tensor) -> list[tuple[T
     return deltas
 
 
-def weight_sums(seen: Observation) -> tuple[Tensor, Tensor]:
+def weight_sums(
+    layers: list[Layer], deltas: list[tuple[Tensor, Tensor]], repeats: Tensor | float = 1.0
+) -> tuple[Tensor, Tensor]:
     """Σ g and Σ (g² − 2h) over the rows for each weight, flat, where g = δm z + 2 δv M vz and h = δv (z² + vz)."""
 
     def total(by_unit: Tensor, by_input: Tensor) -> Tensor:
-        return (seen.repeats * by_unit).T @ by_input
+        return (repeats * by_unit).T @ by_input
 
     slopes, curvatures = [], []
-    for (mean, _, z, z_var, _), (d_mean, d_var) in zip(seen.layers, seen.deltas, strict=True):
+    for (mean, _, z, z_var, _), (d_mean, d_var) in zip(layers, deltas, strict=True):
         slopes.append(total(d_mean, z) + 2 * mean * total(d_var, z_var))
         curvatures.append(
             total(d_mean.square() - 2 * d_var, z.square())

@@ -23,10 +23,12 @@ def definition(stack: Stack, visits: Visits, turn: int, stops: Tensor, skipped: 
         mean, var, (a, b) = stack.mean[index], stack.var[index], stack.noise[index].unbind(-1)
         for row in row_order(rows, turn)[: stops[index], None]:
             seen = network.observe(stack, index, rows, row)
-            mean[:], var[:], invalid = adf.absorb_row(mean, var, *network.weight_sums(seen))
+            mean[:], var[:], invalid = adf.absorb_row(
+                mean, var, *network.weight_sums(seen.layers, seen.deltas, seen.repeats)
+            )
             skipped[index] += invalid.sum()
-            if stack.shape.likelihood == Likelihood.GAUSSIAN and seen.count == 1:
+            if stack.shape.likelihood == Likelihood.GAUSSIAN and seen.total_weight == 1:
                 error = seen.deltas[-1][0][0] * (seen.out_var[0] + b / (a - 1))  # as the likelihood clipped it
                 a[:], b[:] = adf.absorb_precision(a, b, seen.out_var[0], error)
             else:
-                a[:], b[:] = adf.absorb_log_noise(a, b, seen.count, seen.d_log_noise)
+                a[:], b[:] = adf.absorb_log_noise(a, b, seen.total_weight, seen.d_log_noise)

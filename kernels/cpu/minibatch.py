@@ -139,7 +139,7 @@ def _sum(
 
 
 @device_function
-def _batch_var(var: float, curvature: float) -> float:
+def _batch_var(var: np.float32, curvature: np.float32) -> np.float32:
     return var / max(np.float32(1) + var * curvature, np.float32(0.5))
 
 

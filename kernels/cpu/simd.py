@@ -151,9 +151,9 @@ def totals(_: Any, a: Any, b: Any) -> Any:
     pair = types.UniTuple(types.float32, 2)
 
     def generate(context: Any, builder: Any, _signature: Any, values: Any) -> Any:
-        half = LANES // 2
+        (a, b), half = values, LANES // 2
         low = [*range(half), *range(LANES, LANES + half)]
-        sums = builder.fadd(_shuffle(builder, *values, low), _shuffle(builder, *values, [i + half for i in low]))
+        sums = builder.fadd(_shuffle(builder, a, b, low), _shuffle(builder, a, b, [i + half for i in low]))
         for step in (half >> shift for shift in range(1, half.bit_length())):
             sums = builder.fadd(sums, _shuffle(builder, sums, sums, [i ^ step for i in range(LANES)]))
         return context.make_tuple(builder, pair, [builder.extract_element(sums, ir.IntType(32)(i)) for i in (0, half)])

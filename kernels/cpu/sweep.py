@@ -238,7 +238,7 @@ def _sweep_networks(
 @functools.lru_cache(maxsize=8)
 def _lay_out(sizes: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Where each layer lies in a core's working memory, where each weight's mean does, and the memory at the start."""
-    plan = np.zeros(len(sizes) - 1, _LAYER).view(np.recarray)
+    plan: Any = np.zeros(len(sizes) - 1, _LAYER).view(np.recarray)
     plan.inputs, plan.width = np.add(sizes[:-1], 1), sizes[1:]
     plan.blocks, plan.scale = plan.width // LANES + 1, plan.inputs**-0.5
     extents = np.r_[plan.inputs[0] * plan.blocks[0] * PAIR, plan.blocks[:-1] * plan.width[1:] * PAIR]

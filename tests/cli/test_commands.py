@@ -174,4 +174,6 @@ def test_only_the_table_commands_need_the_extra():
     baseline, rmse = map(float, re.findall(r"RMSE +([\d.]+)", result.stdout))
     assert rmse < baseline
     assert "Backend: numba on cpu" in result.stdout
-    assert result.stderr.endswith("aebgpu fit: this command needs pandas. Run `pip install 'aebgpu[cli]'`.\n")
+    assert result.stderr.endswith(
+        "aebgpu fit: this command needs pandas. Run `pip install pandas pyarrow matplotlib`.\n"
+    )

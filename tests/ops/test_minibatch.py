@@ -46,7 +46,7 @@ def test_sums_equal_per_row_gradients():
 
     g, h = torch.autograd.functional.jacobian(log_z, (stack.mean[0], stack.var[0]))
     seen = network.observe(stack, 0, rows, torch.arange(len(rows.x)))
-    torch.testing.assert_close(network.weight_sums(seen), (g.sum(0), (g * g - 2 * h).sum(0)))
+    torch.testing.assert_close(network.weight_sums(seen.layers, seen.deltas), (g.sum(0), (g * g - 2 * h).sum(0)))
 
 
 @pytest.mark.parametrize("shape", ODD_SHAPES, ids=name)
