@@ -75,9 +75,9 @@ def _fits(split: datasets.Split, epochs: int, device: torch.device, source: str,
         rows.append({"Fit": name, "Seconds": epochs * len(split.y) / rate, "Rows a second": rate})
     method = (
         f"{source} {len(split.y):,} × {FEATURES} float32 ({split.X.nbytes / 1e6:.0f} MB) in NumPy arrays, {WIDTH} "
-        f"hidden units, {epochs} epochs, scaling included, once compiled. Memory is the peak beyond the caller's arrays. "
-        "Targets: on an H100, 1 s for 8 members and 0.35 s for one from device tensors; on two cores, one member at "
-        "30 times the C program's rate; at most two float32 copies of the data."
+        f"hidden units, {epochs} epochs, scaling included, once compiled. Memory is the peak beyond the caller's "
+        "arrays. Targets: on an H100, 1 s for 8 members and 0.35 s for one from device tensors; on two cores, one "
+        "member at 30 times the C program's rate; at most two float32 copies of the data."
     )
     return Table("Fitting Year", method, rows)
 

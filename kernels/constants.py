@@ -1,14 +1,9 @@
 """Numbers that the kernels of every language and their definitions share."""
 
-MAX_ERROR = 8.0
-"""A row counts as at most this many predictive standard deviations from the mean."""
+MAX_ERROR = 40.0
+"""A row counts as at most this many predictive standard deviations from the mean. Less would discard rare events."""
 MAX_LOG_NOISE = 12.0
 """Input-dependent noise stays within a factor exp(MAX_LOG_NOISE) of its base variance."""
-LOG_NOISE_SPREAD = 0.25
-"""The variance of a row's log noise that its inputs do not explain. It thickens the tails."""
-NODES = (-2.8569700138728056, -1.355626179974266, 0.0, 1.355626179974266, 2.8569700138728056)
-NODE_WEIGHTS = (0.011257411327720691, 0.22207592200561266, 8 / 15, 0.22207592200561266, 0.011257411327720691)
-"""Gauss-Hermite quadrature over a standard normal."""
 MILLS = (0.249999719, 0.250014672, 0.234404512, 0.19995055, 0.185526628, 0.0160757906, 0.216034237, -0.0986933791)
 """Φ(−t) / φ(t) = Σ MILLS[k] u^(k + 1) with u = 1 / (1 + t/4): a minimax fit, within 1.2e-6 relative for all t ≥ 0."""
 LOG_NOISE_PULL = 0.03

@@ -9,7 +9,7 @@ import math
 import torch
 from torch import Tensor
 
-from aebgpu.kernels.constants import LOG_NOISE_PULL, LOG_NOISE_SPREAD, MAX_ERROR, MAX_LOG_NOISE, NODE_WEIGHTS, NODES
+from aebgpu.kernels.constants import LOG_NOISE_PULL, MAX_ERROR, MAX_LOG_NOISE
 from aebgpu.kernels.stack import Likelihood
 
 Derivatives = tuple[Tensor, Tensor, Tensor]
@@ -18,28 +18,25 @@ Derivatives = tuple[Tensor, Tensor, Tensor]
 def gaussian(y: Tensor, mean: Tensor, var: Tensor, noise: Tensor) -> Derivatives:
     """Z = N(y | m, v + noise)."""
     precision = 1 / (var + noise)
-    slope = _clip(y - mean, var + noise) * precision
+    limit = MAX_ERROR * (var + noise).sqrt()
+    slope = (y - mean).clamp(-limit, limit) * precision
     return slope, precision, 0.5 * noise * (slope.square() - precision)
 
 
 def heteroscedastic(y: Tensor, mean: Tensor, var: Tensor, noise: Tensor) -> Derivatives:
-    """Z = E N(y | m, v + noise × exp(s)) over the log noise s, by quadrature. A weak prior pulls s towards zero."""
+    """Z = N(y | m, v + noise × exp(s)), with a Newton step on the log noise s and a weak prior that it is zero.
+
+    Integrating s out would give heavy tails, and those draw the mean of a skewed target towards its mode.
+    """
     (mean, log_mean), (var, log_var) = mean.chunk(2, -1), var.chunk(2, -1)
-    nodes, node_weights = (mean.new_tensor(each)[:, None, None] for each in (NODES, NODE_WEIGHTS))
-    spread = (log_var + LOG_NOISE_SPREAD).sqrt()
     log_mean = log_mean.clamp(-MAX_LOG_NOISE, MAX_LOG_NOISE)
-    total = var + noise * (log_mean + spread * nodes).clamp(max=MAX_LOG_NOISE).exp()
-    error = _clip(y - mean, total[-1])
-    shares = (node_weights.log() - 0.5 * (total.log() + error.square() / total)).softmax(0)
-
-    def expect(value: Tensor) -> Tensor:
-        return (shares * value).sum(0)
-
-    slope, shift = expect(error / total), expect(nodes)
-    curvature = expect(1 / total) - expect((error / total - slope).square())
-    log_slope = shift / spread - LOG_NOISE_PULL * log_mean
-    log_curvature = (1 - expect((nodes - shift).square())) / spread.square() + LOG_NOISE_PULL
-    return torch.cat([slope, log_slope], -1), torch.cat([curvature, log_curvature], -1), shift / spread
+    noise = noise * log_mean.exp()
+    slope, precision, d_log = gaussian(y, mean, var, noise)
+    # The larger of the expected and the observed information, so that no row moves s by much more than one.
+    information = noise * precision * (0.5 * noise * precision + d_log.clamp(min=0)) + LOG_NOISE_PULL
+    damping = 1 / (1 + log_var * information)
+    log_slope = (d_log - LOG_NOISE_PULL * log_mean) * damping
+    return torch.cat([slope, log_slope], -1), torch.cat([precision, information * damping], -1), d_log
 
 
 def probit(y: Tensor, mean: Tensor, var: Tensor, _noise: Tensor) -> Derivatives:
@@ -76,8 +73,3 @@ def repeats(weight: Tensor, var: Tensor, curvature: Tensor) -> Tensor:
     """
     explained = (var * curvature).amax(-1, keepdim=True).clamp(min=0)
     return weight / (1 + (weight - 1) * explained).clamp(min=1e-6)
-
-
-def _clip(error: Tensor, var: Tensor) -> Tensor:
-    limit = MAX_ERROR * var.sqrt()
-    return error.clamp(-limit, limit)

@@ -8,17 +8,21 @@ import torch
 from scipy import optimize
 from torch import Tensor
 
-from aebgpu.kernels.constants import LOG_NOISE_SPREAD, MAX_ERROR, NODE_WEIGHTS, NODES
+from aebgpu.kernels.constants import MAX_ERROR
 from aebgpu.kernels.stack import Rows, Visits
 from aebgpu.ops.predict import predict
 from aebgpu.pbp import arrays
 from aebgpu.pbp.categorical import class_log_probs
+from aebgpu.pbp.mixture import NODE_WEIGHTS, NODES
 from aebgpu.pbp.posterior import Posterior, base_noise, log_noise_weights, row_noise
 
 # The noise's log scale, the slope and the tail of its logarithm, and the log scale of the model's own variance.
-_START = np.array([0, 1, LOG_NOISE_SPREAD**0.5, 0])
-_BOUNDS = [(-8, 16), (0, 2), (0, 1.5), (-3, 2)]
-_NODES, _LOG_NODE_WEIGHTS = np.array(NODES)[:, None], np.log(NODE_WEIGHTS)[:, None]
+_START = np.array([0, 1, 0.5, 0])
+_BOUNDS = [(-8, 16), (0, 2), (0, 3), (-3, 2)]
+_MATCHING, _LEEWAY = 1.0, 0.3
+"""The pull towards a predicted variance that is the mean squared error. On a target that is mostly one value, the
+likelihood alone would settle for one that is many times too small or too large."""
+_NODES, _LOG_NODE_WEIGHTS = NODES[:, None], np.log(NODE_WEIGHTS)[:, None]
 
 
 def calibrate(posterior: Posterior, held_out: list[Rows]) -> Posterior:
@@ -82,9 +86,11 @@ def _fit_noise(y: np.ndarray, views: np.ndarray, members: int, weight: np.ndarra
     own, var, noise, others, scatter = views
     squares = (y - own) ** 2 / (noise + var)
     squares = (noise + var) * np.minimum(squares, MAX_ERROR**2 * max(np.quantile(squares, 0.9, method="lower"), 1))
+    observed = weight @ squares + 1e-30
     if members > 2:  # the members' average errs less than one of them, and their scatter adds to its variance
         common, seen = _shares(y - own, y - others, scatter, weight / (noise + var))
-        squares, var = squares * (common + (1 - common) / members), var + scatter * (1 - common) / seen
+        share, scatter = common + (1 - common) / members, scatter * (1 - common) / seen
+        squares, var, observed = squares * share, var + scatter, max(observed * share, observed - weight @ scatter)
     centre = np.log(noise).mean()
     level = np.log(noise) - centre
 
@@ -96,11 +102,16 @@ def _fit_noise(y: np.ndarray, views: np.ndarray, members: int, weight: np.ndarra
         top = logs.max(0)
         shares = np.exp(logs - top)
         sums = shares.sum(0)
-        by_total = shares * (0.5 * weight / sums) * (squares / total - 1) / total
+        predicted = NODE_WEIGHTS @ total @ weight
+        mismatch = np.log(predicted / observed)
+        mismatch -= np.clip(mismatch, -_LEEWAY, _LEEWAY)
+        by_total = shares * (0.5 / sums) * (squares / total - 1) / total
+        by_total = weight * (by_total - 2 * _MATCHING * mismatch * len(y) / predicted * NODE_WEIGHTS[:, None])
         by_noise = by_total * noises
         gradient = by_noise.sum(), (by_noise @ level).sum(), (by_noise * _NODES).sum(), (by_total @ own).sum()
         away = parameters - _START  # a weak prior, for when there are few rows
-        return (away @ away - weight @ (top + np.log(sums))) / len(y), (2 * away - gradient) / len(y)
+        value = (away @ away - weight @ (top + np.log(sums))) / len(y) + _MATCHING * mismatch**2
+        return value, (2 * away - gradient) / len(y)
 
     best = optimize.minimize(loss, _START, jac=True, method="L-BFGS-B", bounds=_BOUNDS, options={"gtol": 1e-3}).x
     best[0] += centre * (1 - best[1])

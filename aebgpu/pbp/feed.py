@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import torch
 
+from aebgpu.kernels.constants import MAX_ERROR
 from aebgpu.kernels.stack import Rows
 from aebgpu.ops.order import scramble
 from aebgpu.pbp import arrays
@@ -24,6 +25,7 @@ MAX_HELD_OUT = 2048
 """Rows a member leaves out. More would slow training and sharpen nothing."""
 _RUN_NUMBERS = 4096  # rows go to the chunks in runs this long, so that a file is read in whole pages
 _WILDEST_INPUT = 1e6  # in standard deviations; its square must fit in float32 many times over
+_WILD_WEIGHT = 0.01
 
 
 def chunk_count(data: Data) -> int:
@@ -128,7 +130,7 @@ class Feed:
             y[place] = self._posterior.scaling.targets(raw_y).clamp_(-_WILDEST_INPUT, _WILDEST_INPUT)
             if weight is not None:
                 weight[place] = (1 if raw_weight is None else raw_weight) / mean_weight
-        return x, y, weight
+        return x, y, _discount_wild(y, weight)
 
     def _visits(self, chunk: int, block: Block) -> tuple[list[Rows], np.ndarray]:
         visits, total = [], len(block[0])
@@ -147,6 +149,12 @@ class Feed:
             x, y, weight = columns[0].contiguous(), columns[1].contiguous(), columns[2].flatten()
             sizes = [len(fold) for fold in folds]
         return [Rows(x, y, weight, start, size, -1) for start, size in _spans(sizes, self._members)]
+
+
+def _discount_wild(y: torch.Tensor, weight: torch.Tensor | None) -> torch.Tensor | None:
+    """A target MAX_ERROR standard deviations out is more likely a mistake than an event, and would swamp the noise."""
+    wild = y.abs().amax(1) > MAX_ERROR
+    return torch.where(wild, _WILD_WEIGHT, 1).to(y) * (1 if weight is None else weight) if wild.any() else weight
 
 
 def _spans(sizes: list[int], members: int) -> list[tuple[int, int]]:

@@ -10,11 +10,13 @@ import torch
 from sklearn.utils import check_random_state
 from torch import Tensor
 
-from aebgpu.kernels.constants import NODE_WEIGHTS, NODES
 from aebgpu.pbp import arrays
 from aebgpu.pbp.modes import ordinary_tensors
 from aebgpu.pbp.posterior import Posterior, row_noise
 from aebgpu.pbp.settings import whole
+
+NODES, NODE_WEIGHTS = np.polynomial.hermite_e.hermegauss(5)
+NODE_WEIGHTS /= NODE_WEIGHTS.sum()
 
 
 class Mixture:
@@ -110,7 +112,7 @@ class Mixture:
     def _nodes(self) -> tuple[Tensor, Tensor]:
         """The share (nodes,) of each node, and its factors (nodes, targets) on the noise."""
         tail = self._posterior.tail
-        nodes, shares = tail.new_tensor([NODES, NODE_WEIGHTS] if tail.any() else [[0], [1]])
+        nodes, shares = tail.new_tensor([NODES.tolist(), NODE_WEIGHTS.tolist()] if tail.any() else [[0], [1]])
         return shares, nodes.outer(tail).exp()
 
     def _by_block(

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from aebgpu.kernels.constants import LOG_NOISE_SPREAD, MAX_LOG_NOISE
+from aebgpu.kernels.constants import MAX_LOG_NOISE
 from aebgpu.kernels.stack import Likelihood, Shape, Stack
 from aebgpu.pbp.modes import ordinary_tensors
 from aebgpu.pbp.scaling import Scaling, Statistics
@@ -52,7 +52,6 @@ class Posterior:
         for layer in shape.layers(mean):
             layer *= settings.init_scale / layer.shape[-1] ** 0.5
         log_noise_weights(shape, mean).zero_()
-        tail = LOG_NOISE_SPREAD**0.5 if shape.likelihood == Likelihood.HETEROSCEDASTIC else 0.0
         float64: dict[str, Any] = {"dtype": torch.float64}
         factors = torch.zeros(members, 3, shape.weights if settings.refine_prior else 0, **float64)
         factors[:, 0] = 1 / settings.prior_var
@@ -64,7 +63,7 @@ class Posterior:
             prior=torch.tensor([GAMMA_START, (GAMMA_START - 1) * settings.prior_var], **float64).repeat(members, 1),
             factors=factors,
             spread=torch.ones(shape.targets, **float64),
-            tail=torch.full((shape.noises,), tail, **float64),
+            tail=torch.zeros(shape.noises, **float64),
             scaling=Scaling.of(seen, settings, shape.noises > 0),
             seen=seen,
             seed=seed,

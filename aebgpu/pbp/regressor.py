@@ -1,7 +1,6 @@
 """Regression, with one or several targets."""
 
 import dataclasses
-import warnings
 from typing import Any, Self
 
 import numpy as np
@@ -12,12 +11,10 @@ from sklearn.metrics import r2_score
 from aebgpu.kernels.stack import Likelihood
 from aebgpu.pbp import arrays
 from aebgpu.pbp.arrays import Array
-from aebgpu.pbp.data import Data
 from aebgpu.pbp.estimator import PBPEstimator
 from aebgpu.pbp.mixture import Mixture
 from aebgpu.pbp.ranks import Ranks
 from aebgpu.pbp.settings import flag
-from aebgpu.pbp.training import Job
 
 _PAPER: dict[str, Any] = {
     "n_estimators": 1,
@@ -32,7 +29,6 @@ _PAPER: dict[str, Any] = {
     "init_scale": 1.0,
     "input_scale": 1.0,
 }
-_MOST_TIES, _ROWS_TO_JUDGE_TIES = 2 / 3, 200
 
 
 @dataclasses.dataclass(eq=False, repr=False, kw_only=True)
@@ -87,12 +83,6 @@ class PBPRegressor(RegressorMixin, PBPEstimator):
         """The coefficient of determination, R²."""
         return self._score(r2_score, y, self.predict(X), sample_weight)
 
-    def _prepare(self, *arguments: Any, **options: Any) -> Job:
-        job = super()._prepare(*arguments, **options)
-        if self.heteroscedastic:
-            _warn_of_ties(job.data)
-        return job
-
     def _targets(self, y: Any) -> Array:
         flag("heteroscedastic", self.heteroscedastic)
         return arrays.as_array(y, "y", (1, 2))
@@ -119,17 +109,3 @@ class PBPRegressor(RegressorMixin, PBPEstimator):
         tags = super().__sklearn_tags__()
         tags.target_tags.multi_output = True
         return tags
-
-
-def _warn_of_ties(data: Data) -> None:
-    """Where one value prevails, input-dependent noise shrinks around it until all other rows look like outliers."""
-    if len(data) < _ROWS_TO_JUDGE_TIES:
-        return
-    y = data.sample_targets(4096)
-    for value, column in zip(y.median(0).values, y.T, strict=True):
-        if _MOST_TIES < (share := (column == value).double().mean()) < 1:
-            warnings.warn(
-                f"{share:.0%} of the values of a target are {value:g}. If the inputs do not tell which rows those are, "
-                "the means will lean towards that value and the intervals be too narrow: use heteroscedastic=False.",
-                stacklevel=2,
-            )

@@ -11,6 +11,7 @@ from aebgpu.pbp.settings import Settings
 
 MAX_WHITENED = 2048
 """Whitening takes time cubic in the number of features. Wider data are only standardised."""
+_MOST_WILD = 5  # on each side; more extreme targets than that are a tail, not mistakes
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,7 @@ def _centred(values: Tensor, weight: Tensor | None, covariance: bool) -> tuple[T
 
 def _fence(y: Tensor) -> Tensor:
     """Bounds far outside the bulk of each target, so that a wild value does not set the scale of all the others."""
-    trimmed = (len(y) + 80) // 100
+    trimmed = min((len(y) + 80) // 100, _MOST_WILD)
     low, high = y.sort(0).values[[trimmed, -1 - trimmed]]
     reach = torch.where((high > low) & (trimmed > 0), 2 * (high - low), torch.inf)
     return torch.stack([low - reach, high + reach])

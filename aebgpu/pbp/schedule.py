@@ -32,7 +32,7 @@ def step_bounds(
             start = max(math.ceil(smallest / growth) - absorbed, 0)
             start = start if start + smallest <= count else count
     else:
-        growth, largest = 2 / (units * coupling), min(batch_size, MAX_BATCH)
+        growth, largest = 1 / (units * coupling), min(batch_size, MAX_BATCH)
     largest, bounds = max(min(largest, _MAX_ACTIVATIONS // sum(shape.sizes)), 1), [start]
     while bounds[-1] < count:
         batch = max(int((absorbed + bounds[-1]) * growth), smallest) // _SMALLEST_BATCH * _SMALLEST_BATCH

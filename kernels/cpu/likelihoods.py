@@ -6,7 +6,7 @@ It writes the slope and curvature of log Z by each output's mean, laid out alike
 
 from typing import Any
 
-from aebgpu.kernels.constants import LOG_NOISE_PULL, LOG_NOISE_SPREAD, MAX_ERROR, MAX_LOG_NOISE, NODE_WEIGHTS, NODES
+from aebgpu.kernels.constants import LOG_NOISE_PULL, MAX_ERROR, MAX_LOG_NOISE
 from aebgpu.kernels.cpu.jit import device_function
 from aebgpu.kernels.cpu.moments import mills_ratio
 from aebgpu.kernels.cpu.simd import LANES, absolute, exp, load, maximum, minimum, splat, sqrt, store, where
@@ -21,34 +21,20 @@ def _clip(value: Any, limit: Any) -> Any:
 
 
 @device_function
-def _gaussian(error: Any, var: Any, noise: float) -> Any:
+def _gaussian(error: Any, var: Any, noise: Any) -> Any:
     precision = 1 / (var + noise)
     slope = _clip(error * precision, MAX_ERROR * sqrt(precision))
     return slope, precision, 0.5 * noise * (slope * slope - precision)
 
 
 @device_function
-def _heteroscedastic(error: Any, var: Any, log_mean: Any, log_var: Any, noise: float) -> Any:
-    spread = sqrt(log_var + LOG_NOISE_SPREAD)
+def _heteroscedastic(error: Any, var: Any, log_mean: Any, log_var: Any, base: float) -> Any:
     log_mean = _clip(log_mean, splat(MAX_LOG_NOISE))
-    widest = var + noise * exp(minimum(log_mean + spread * NODES[-1], MAX_LOG_NOISE))
-    error = _clip(error, MAX_ERROR * sqrt(widest))
-    half_square = 0.5 * error * error
-    least = half_square / widest
-    total = first = second = shift = square = splat(0)
-    for j in range(len(NODES)):
-        precision = 1 / (var + noise * exp(minimum(log_mean + spread * NODES[j], MAX_LOG_NOISE)))
-        share = NODE_WEIGHTS[j] * sqrt(precision) * exp(least - half_square * precision)
-        total += share
-        first += share * precision
-        second += share * precision * precision
-        shift += share * NODES[j]
-        square += share * NODES[j] ** 2
-    inverse = 1 / total
-    first, second, shift, square = first * inverse, second * inverse, shift * inverse, square * inverse
-    curvature = first - error * error * (second - first * first)
-    d_log, log_curvature = shift / spread, (1 - square + shift * shift) / (spread * spread)
-    return error * first, curvature, d_log - LOG_NOISE_PULL * log_mean, log_curvature + LOG_NOISE_PULL, d_log
+    noise = base * exp(log_mean)
+    slope, precision, d_log = _gaussian(error, var, noise)
+    information = noise * precision * (0.5 * noise * precision + maximum(d_log, 0)) + LOG_NOISE_PULL
+    damping = 1 / (1 + log_var * information)
+    return slope, precision, (d_log - LOG_NOISE_PULL * log_mean) * damping, information * damping, d_log
 
 
 @device_function

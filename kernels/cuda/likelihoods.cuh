@@ -18,24 +18,13 @@ __device__ __forceinline__ Evidence gaussian(float y, Moments out, float noise) 
     return {{slope, root * root}, {}, 0.5f * noise * (slope * slope - root * root)};
 }
 
-__device__ __forceinline__ Evidence heteroscedastic(float y, Moments out, Moments log_noise, float noise) {
-    constexpr int COUNT = sizeof NODES / sizeof *NODES;
-    const float spread = sqrtf(log_noise.var + LOG_NOISE_SPREAD), centre = clip(log_noise.mean, MAX_LOG_NOISE);
-    float root[COUNT], total = 0, first = 0, second = 0, shift = 0, square = 0;
-#pragma unroll
-    for (int j = 0; j < COUNT; j++) root[j] = rsqrtf(out.var + noise * expf(fminf(centre + spread * NODES[j], MAX_LOG_NOISE)));
-    const float widest = root[COUNT - 1], error = clip(y - out.mean, MAX_ERROR / widest);
-#pragma unroll
-    for (int j = 0; j < COUNT; j++) {
-        const float precision = root[j] * root[j];
-        const float share = NODE_WEIGHTS[j] * root[j] * expf(0.5f * error * error * (widest * widest - precision));
-        total += share, first += share * precision, second += share * precision * precision;
-        shift += share * NODES[j], square += share * (NODES[j] * NODES[j]);
-    }
-    first /= total, second /= total, shift /= total, square /= total;
-    return {{error * first, first - error * error * (second - first * first)},
-            {shift / spread - LOG_NOISE_PULL * centre, (1 - square + shift * shift) / (spread * spread) + LOG_NOISE_PULL},
-            shift / spread};
+__device__ __forceinline__ Evidence heteroscedastic(float y, Moments out, Moments log_noise, float base) {
+    const float centre = clip(log_noise.mean, MAX_LOG_NOISE), noise = base * expf(centre);
+    const Evidence seen = gaussian(y, out, noise);
+    const float share = noise * seen.mean.curvature;
+    const float information = share * (0.5f * share + fmaxf(seen.d_noise, 0)) + LOG_NOISE_PULL;
+    const float damping = 1 / (1 + log_noise.var * information);
+    return {seen.mean, {(seen.d_noise - LOG_NOISE_PULL * centre) * damping, information * damping}, seen.d_noise};
 }
 
 __device__ __forceinline__ Bend probit(float y, Moments out) {

@@ -16,9 +16,7 @@ _HETEROSCEDASTIC = tl.constexpr(Likelihood.HETEROSCEDASTIC.value)
 _PROBIT = tl.constexpr(Likelihood.PROBIT.value)
 _SOFTMAX = tl.constexpr(Likelihood.SOFTMAX.value)
 _MAX_ERROR, _MAX_LOG_NOISE = tl.constexpr(constants.MAX_ERROR), tl.constexpr(constants.MAX_LOG_NOISE)
-_LOG_NOISE_SPREAD, _LOG_NOISE_PULL = tl.constexpr(constants.LOG_NOISE_SPREAD), tl.constexpr(constants.LOG_NOISE_PULL)
-_NODES, _NODE_WEIGHTS = tl.constexpr(constants.NODES), tl.constexpr(constants.NODE_WEIGHTS)
-_N_NODES = tl.constexpr(len(constants.NODES))
+_LOG_NOISE_PULL = tl.constexpr(constants.LOG_NOISE_PULL)
 
 
 @triton.jit
@@ -37,26 +35,15 @@ def _gaussian(y: tl.tensor, mean: tl.tensor, var: tl.tensor, noise: tl.tensor) -
 def _heteroscedastic(
     y: tl.tensor, means: tl.tensor, variances: tl.tensor, noise: tl.tensor, column: tl.tensor, TARGETS: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
-    """Both of a target's columns do its quadrature, and each keeps its own part."""
+    """Both of a target's columns do its work, and each keeps its own part."""
     target = column % TARGETS
-    var, spread = tl.load(variances + target), tl.sqrt(tl.load(variances + TARGETS + target) + _LOG_NOISE_SPREAD)
-    log_mean = _clip(tl.load(means + TARGETS + target), _MAX_LOG_NOISE)
-    widest = var + noise * tl.exp(tl.minimum(log_mean + spread * _NODES[_N_NODES - 1], _MAX_LOG_NOISE))
-    error = _clip(y - tl.load(means + target), _MAX_ERROR * tl.sqrt(widest))
-    total, first, second, shift, square = 0.0, 0.0, 0.0, 0.0, 0.0
-    for j in tl.static_range(_N_NODES):
-        precision = 1 / (var + noise * tl.exp(tl.minimum(log_mean + spread * _NODES[j], _MAX_LOG_NOISE)))
-        share = tl.sqrt(precision) * tl.exp(0.5 * error * error * (1 / widest - precision)) * _NODE_WEIGHTS[j]
-        total += share
-        first += share * precision
-        second += share * precision * precision
-        shift += share * _NODES[j]
-        square += share * _NODES[j] * _NODES[j]
-    first, second, shift, square = first / total, second / total, shift / total, square / total
-    slope = tl.where(column < TARGETS, error * first, shift / spread - log_mean * _LOG_NOISE_PULL)
-    log_curvature = (1 - square + shift * shift) / (spread * spread) + _LOG_NOISE_PULL
-    curvature = tl.where(column < TARGETS, first - error * error * (second - first * first), log_curvature)
-    return slope, curvature, shift / spread
+    log_mean, log_var = _clip(tl.load(means + TARGETS + target), _MAX_LOG_NOISE), tl.load(variances + TARGETS + target)
+    row_noise = noise * tl.exp(log_mean)
+    slope, precision, d_log = _gaussian(y, tl.load(means + target), tl.load(variances + target), row_noise)
+    information = row_noise * precision * (0.5 * row_noise * precision + tl.maximum(d_log, 0.0)) + _LOG_NOISE_PULL
+    damping = 1 / (1 + log_var * information)
+    slope = tl.where(column < TARGETS, slope, (d_log - log_mean * _LOG_NOISE_PULL) * damping)
+    return slope, tl.where(column < TARGETS, precision, information * damping), d_log
 
 
 @triton.jit

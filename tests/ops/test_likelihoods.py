@@ -1,6 +1,5 @@
 """The hand-derived updates against autograd, quadrature and the published formulas."""
 
-import numpy as np
 import pytest
 import torch
 from torch.distributions import Normal
@@ -38,17 +37,20 @@ def test_softmax():
     torch.testing.assert_close(likelihoods.softmax(y, mean, var, NOISE)[:2], expected)
 
 
-def test_heteroscedastic_is_close_to_fine_quadrature():
-    y = MEAN[:, :1] + torch.tensor([[0.1], [-2.0], [2.5]])
-    nodes, weights = (torch.tensor(each)[:, None] for each in np.polynomial.hermite_e.hermegauss(60))
+def test_heteroscedastic():
+    y = MEAN[:, :1] + torch.tensor([[0.1], [-2.0], [25.0]])
 
     def log_z(m):
-        noise = NOISE * (m[:, 1] + (VAR[:, 1] + constants.LOG_NOISE_SPREAD).sqrt() * nodes).exp()
-        evidence = Normal(m[:, 0], (VAR[:, 0] + noise).sqrt(), validate_args=False).log_prob(y[:, 0]) + weights.log()
-        return evidence.logsumexp(0) - 0.5 * constants.LOG_NOISE_PULL * m[:, 1] ** 2
+        evidence = Normal(m[:, 0], (VAR[:, 0] + NOISE * m[:, 1].exp()).sqrt(), validate_args=False).log_prob(y[:, 0])
+        return evidence - 0.5 * constants.LOG_NOISE_PULL * m[:, 1] ** 2
 
-    got = likelihoods.heteroscedastic(y, MEAN, VAR, NOISE)[:2]
-    torch.testing.assert_close(got, derivatives(log_z, MEAN), rtol=0.02, atol=1e-3)
+    slope, curvature = derivatives(log_z, MEAN)
+    got = likelihoods.heteroscedastic(y, MEAN, VAR * torch.tensor([1, 0]), NOISE)
+    torch.testing.assert_close((got[0], got[1][:, 0]), (slope, curvature[:, 0]))
+
+    log_slope, log_curvature = (part[:, 1] for part in likelihoods.heteroscedastic(y, MEAN, VAR, NOISE)[:2])
+    assert (VAR[:, 1] * log_slope).abs().max() < 1.1
+    assert ((log_curvature > 0) & (VAR[:, 1] * log_curvature < 1)).all()
 
 
 def test_repeats_are_exact_for_a_linear_model():

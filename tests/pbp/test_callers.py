@@ -89,15 +89,6 @@ def test_values_whose_squares_do_not_fit_are_refused(problem):
         model.predict(X)
 
 
-def test_a_target_that_is_mostly_zero_warns_and_the_cure_works(problem):
-    X, _ = problem(2000)
-    y = (np.random.default_rng(1).random(2000) < 0.1).astype(float)
-    with pytest.warns(UserWarning, match=r"9\d% of the values of a target are 0.*heteroscedastic=False"):
-        PBPRegressor(**QUICK).fit(X, y)
-    model = PBPRegressor(heteroscedastic=False, random_state=0).fit(X, y)
-    assert model.predict(X).mean() == pytest.approx(y.mean(), rel=0.1)
-
-
 def test_fit_many_of_nothing_is_nothing(problem):
     assert fit_many(PBPRegressor(), []) == fit_many([], problem(5)) == []
     with pytest.raises(ValueError, match="2 estimators and 0 data sets"):

@@ -3,6 +3,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.stats import norm
 from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
 
@@ -66,6 +67,24 @@ def test_one_wild_target(make, problem, scores, rows):
     rmse, log_likelihood = scores(make(random_state=0).fit(X, y))
     assert rmse < 1.3 * clean[0]
     assert log_likelihood > clean[1] - 0.5
+
+
+@BOTH
+@pytest.mark.parametrize("target", ["30% claims", "1% claims", "counts", "log-normal"])
+def test_a_skewed_target_keeps_its_mean_and_variance(make, target):
+    random = np.random.default_rng(0)
+    X = random.standard_normal((8000, 3))
+    level, sizes = np.exp(0.5 * X[:, 0]), random.lognormal(0, 0.5, len(X))
+    y = {
+        "30% claims": sizes * (random.random(len(X)) < 0.3 * level),
+        "1% claims": sizes * (random.random(len(X)) < 0.01 * level),
+        "counts": random.poisson(0.1 * level),
+        "log-normal": level * sizes**2,
+    }[target]
+    d = make(random_state=0).fit(X[:4000], y[:4000]).predict_distribution(X[4000:])
+    assert d.mean.mean() == pytest.approx(y[:4000].mean(), rel=0.12)
+    assert np.sqrt(np.mean(d.std**2)) == pytest.approx(np.std(d.mean - y[4000:]), rel=0.35)
+    assert d.log_prob(y[4000:]).mean() > norm(y.mean(), y.std()).logpdf(y[4000:]).mean() - 0.1
 
 
 @pytest.mark.parametrize("batch_size", [1, 64])

@@ -153,6 +153,7 @@ def test_epochs_never_read_from_the_device(problem, small_chunks, monkeypatch, m
     posterior = job.posterior.to(meta).rescaled(job.posterior.seen, job.settings)
     monkeypatch.setattr(arrays, "read", lambda x, rows, to, name: read(x, rows, torch.device("cpu"), name).to(to))
     monkeypatch.setattr(backend, "implementation", lambda _, __, name, like: lambda *_: launched.append((name, like)))
+    monkeypatch.setattr(feed, "_discount_wild", lambda _, weight: weight)  # like `read`, once for a chunk
     run = training.Training([job._replace(posterior=posterior)], alone, resident=True)
     assert list(run.epochs(verbose=False)) == [1, 2, 3]
     assert {like.device for _, like in launched} == {meta}
