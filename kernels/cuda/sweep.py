@@ -104,10 +104,10 @@ def plan(shape: Shape, weighted: bool, shared_bytes: int) -> Plan:
 
 
 def sweep(stack: Stack, visits: Visits, turn: int, stops: Tensor, skipped: Tensor) -> None:
-    shape, mean, *state = stack
+    shape, mean, var, noise = stack
     chosen = plan(shape, visits.weighted, runtime.shared_memory_limit(mean.device))
     workspace = torch.empty(len(mean), chosen.global_floats, dtype=torch.float32, device=mean.device)
-    arguments = mean, *state, visits.table, turn, upload(stops, mean.device), skipped, workspace
+    arguments = mean, var, noise, visits.table, turn, upload(stops, mean.device), skipped, workspace
     runtime.launch(chosen.kernel, len(mean), chosen.threads, *arguments, shared_bytes=4 * chosen.shared_floats)
 
 
