@@ -16,7 +16,10 @@ _MEMBERS = 2
 
 def run(options: argparse.Namespace) -> list[Table]:
     seeds = 1 if options.quick else 5
-    makers: dict[str, Callable[..., PBPRegressor]] = {"Default": functools.partial(PBPRegressor, n_estimators=_MEMBERS), "paper()": PBPRegressor.paper}
+    makers: dict[str, Callable[..., PBPRegressor]] = {
+        "Default": functools.partial(PBPRegressor, n_estimators=_MEMBERS),
+        "paper()": PBPRegressor.paper,
+    }
     growing, given = list[dict[str, Cell]](), list[dict[str, Cell]]()
 
     def measure(name: str, make: Callable[..., PBPRegressor], depth: int, batch_size: int | str) -> splits.Result:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from aebgpu.kernels.stack import Stack, Visits
+from aebgpu.kernels.stack import Rows, Stack, Visits
 from aebgpu.ops import backend, network
 from aebgpu.ops.order import row_order
 
@@ -18,6 +18,12 @@ def predict(stack: Stack, visits: Visits) -> Tensor:
     if max(counts):
         backend.implementation(KERNELS, definition, "predict", out)(stack, visits, out)
     return out
+
+
+def predict_all(stack: Stack, x: Tensor) -> Tensor:
+    """`predict`, with the same rows for every network."""
+    x = x.contiguous()
+    return predict(stack, Visits([Rows(x, x, None, 0, len(x), -1)] * len(stack.mean)))
 
 
 def definition(stack: Stack, visits: Visits, out: Tensor) -> None:

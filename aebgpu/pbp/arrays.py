@@ -81,10 +81,10 @@ def is_memory_mapped(array: Any) -> bool:
     return array is not None and (isinstance(array, np.memmap) or is_memory_mapped(getattr(array, "base", None)))
 
 
-def blocks(rows: int, size: int, device: torch.device) -> Iterator[slice]:
+def blocks(rows: int, size: int, device: torch.device, first: int = 0) -> Iterator[slice]:
     """Runs of rows of `size` numbers each: small enough for a CPU's cache, or large enough to fill a GPU."""
     step = max(2 ** (25 if device.type == "cuda" else 19) // size, 1)
-    return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
+    return (slice(start, min(start + step, rows)) for start in range(first, rows, step))
 
 
 def read(array: Table, index: Index, device: torch.device, name: str) -> Tensor:

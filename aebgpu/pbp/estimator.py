@@ -16,9 +16,9 @@ from sklearn.utils import check_random_state
 from sklearn.utils.validation import validate_data
 from torch import Tensor
 
-from aebgpu.kernels.stack import Likelihood, Rows, Shape, Visits
+from aebgpu.kernels.stack import Likelihood, Shape
 from aebgpu.ops import backend
-from aebgpu.ops.predict import predict
+from aebgpu.ops.predict import predict_all
 from aebgpu.pbp import arrays, fitting, storage
 from aebgpu.pbp.arrays import Array, Table
 from aebgpu.pbp.checkpoint import Checkpoint
@@ -194,10 +194,12 @@ class PBPEstimator(BaseEstimator):
 
         @ordinary_tensors()
         def outputs(rows: slice) -> Tensor:
-            inputs = scaled_inputs(posterior, arrays.read(x, rows, device, "X"))
-            return predict(posterior.stack, Visits([Rows(inputs, inputs, None, 0, len(inputs), -1)] * members))
+            parts = arrays.blocks(rows.stop, x.shape[1], device, rows.start)
+            inputs = [scaled_inputs(posterior, arrays.read(x, part, device, "X")) for part in parts]
+            return predict_all(posterior.stack, inputs[0] if len(inputs) == 1 else torch.cat(inputs))
 
-        size = max(x.shape[1], members * posterior.shape.sizes[-1])
+        # Torch's idle threads spin for a while after each operation, so the kernel's threads need long turns.
+        size = max(x.shape[1] // (1 if device.type == "cuda" else 12), members * posterior.shape.sizes[-1] // 2, 1)
         return posterior, map(outputs, arrays.blocks(len(x), size, device)), arrays.Kind.of(X, x)
 
     @staticmethod

@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 
 from aebgpu.ops import network
+from aebgpu.ops.predict import predict_all
 from aebgpu.pbp import arrays
 from aebgpu.pbp.categorical import class_log_probs
+from aebgpu.pbp.feed import scaled_inputs
 from aebgpu.pbp.mixture import seeded_generator
 from aebgpu.pbp.posterior import Posterior
 from aebgpu.pbp.settings import MAX_TOTAL_WEIGHTS, whole
@@ -24,28 +26,40 @@ class Functions:
         generator, device = seeded_generator(random_state), posterior.mean.device
         member = torch.randint(len(posterior.mean), (count,), generator=generator).to(device)
         draws = torch.randn(count, posterior.shape.weights, generator=generator, dtype=torch.float32).to(device)
-        self._layers = posterior.shape.layers(posterior.mean[member] + posterior.var[member].sqrt() * draws)
+        layers = posterior.shape.layers(posterior.mean[member] + posterior.var[member].sqrt() * draws)
+        self._layers = [layer * layer.shape[-1] ** -0.5 for layer in layers]
         self._posterior, self._flat, self._check = posterior, flat, check
 
     def __call__(self, X: Any) -> Any:
         x, posterior = self._check(X), self._posterior
         device, parts = posterior.mean.device, []
-        for rows in arrays.blocks(len(x), len(self._layers[0]) * max(posterior.shape.sizes[1:]) // 4 + 1, device):
+        for rows in arrays.blocks(len(x), max(x.shape[1], len(self._layers[0]) * posterior.shape.sizes[-1]), device):
             raw = arrays.read(x, rows, device, "X")
             if isinstance(x, Tensor):
                 raw = x[rows].to(raw)
-            parts.append(self._evaluate(posterior.scaling.inputs(raw).float()))
+            parts.append(self._evaluate(scaled_inputs(posterior, raw)))
         values = torch.cat(parts, 1)
         return arrays.Kind.of(X, x).give(values.squeeze(-1) if self._flat else values)
 
     def _evaluate(self, x: Tensor) -> Tensor:
-        posterior, values = self._posterior, x
-        for depth, layer in enumerate(self._layers):
-            values = values.relu() if depth else values.expand(len(layer), -1, -1)
-            scale = layer.shape[-1] ** -0.5
-            values = torch.baddbmm(layer[:, None, :, -1], values, layer[..., :-1].mT, beta=scale, alpha=scale)
+        posterior, width = self._posterior, max(self._posterior.shape.sizes[1:])
+        columns = torch.nn.functional.pad(x, (0, 1), value=1).T
+        groups = arrays.blocks(len(self._layers[0]), len(x) * width, x.device)
+        values = torch.cat([self._outputs(draws, columns) for draws in groups]).mT
         targets, scaling = posterior.shape.noises, posterior.scaling
         if not targets:
             return class_log_probs(values.double(), None, posterior.spread).exp()
-        centre = network.forward(posterior.shape, posterior.mean, posterior.var, x)[0][..., :targets].mean(0)
+        if x.requires_grad:
+            means = network.forward(posterior.shape, posterior.mean, posterior.var, x)[0]
+        else:
+            means = predict_all(posterior.stack, x)[0]
+        centre = means[..., :targets].mean(0)
         return scaling.y_shift + scaling.y_scale * (centre + posterior.spread * (values[..., :targets] - centre))
+
+    def _outputs(self, draws: slice, columns: Tensor) -> Tensor:
+        """(draws, outputs, rows). With the rows last, the first layer of all the draws is one product."""
+        first, *later = (layer[draws] for layer in self._layers)
+        values = (first.flatten(0, 1) @ columns).unflatten(0, first.shape[:2])
+        for layer in later:
+            values = torch.baddbmm(layer[..., -1:], layer[..., :-1], values.relu_())
+        return values
