@@ -76,9 +76,9 @@ def _paper_table(results: Results, protocol: str) -> Table:
         f"`PBPRegressor.paper()` with one hidden layer. {protocol} Beside it are {published.SLIDES}, and "
         f"{published.C_PROGRAM}. Level means no worse than the C program by more than its "
         "standard error or 2% (0.02 in log-likelihood), whichever is larger. Seconds are for one `fit_many` call over "
-        "a set's splits, from NumPy arrays, once compiled. Target on an H100: 3 s for all 165 fits. Naval has a constant "
-        "column that rounding in the C program's scaling turns into a second bias input; given zeros there, as ours "
-        "is, it does no better than ours."
+        "a set's splits, from NumPy arrays, once compiled. Target on an H100: 3 s for all 165 fits. Naval has a "
+        "constant column that rounding in the C program's scaling turns into a second bias input; given zeros there, "
+        "as ours is, it does no better than ours."
     )
     return Table("The published algorithm", method, rows)
 

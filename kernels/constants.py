@@ -8,3 +8,7 @@ MILLS = (0.249999719, 0.250014672, 0.234404512, 0.19995055, 0.185526628, 0.01607
 """Φ(−t) / φ(t) = Σ MILLS[k] u^(k + 1) with u = 1 / (1 + t/4): a minimax fit, within 1.2e-6 relative for all t ≥ 0."""
 LOG_NOISE_PULL = 0.03
 """The precision of a prior, once a row, that the log noise is zero. Without it a row fitted exactly drives it to −∞."""
+MAX_INPUT = 1e6
+"""Scaled values are clipped here, so that their squares fit in float32 many times over."""
+MAX_RAW_VALUE = 1e150
+"""A raw value's square must fit in float64."""

@@ -81,31 +81,41 @@ def is_memory_mapped(array: Any) -> bool:
     return array is not None and (isinstance(array, np.memmap) or is_memory_mapped(getattr(array, "base", None)))
 
 
-def blocks(rows: int, size: int, device: torch.device, first: int = 0) -> Iterator[slice]:
+def blocks(rows: int, size: int, device: torch.device) -> Iterator[slice]:
     """Runs of rows of `size` numbers each: small enough for a CPU's cache, or large enough to fill a GPU."""
     step = max(2 ** (25 if device.type == "cuda" else 19) // size, 1)
-    return (slice(start, min(start + step, rows)) for start in range(first, rows, step))
+    return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
+
+
+def take(array: Table, index: Index, device: torch.device) -> Tensor:
+    """Some rows as a contiguous float32 or float64 tensor, which may share the caller's memory."""
+    if isinstance(array, Tensor):
+        block = array.detach()[index]
+        return block.to(device, torch.float32 if block.dtype == torch.float32 else torch.float64).contiguous()
+    rows = np.asarray(array[index])
+    return torch.from_numpy(
+        np.require(rows, np.float32 if np.can_cast(rows.dtype, np.float32) else np.float64, "CAW")
+    ).to(device)
 
 
 def read(array: Table, index: Index, device: torch.device, name: str) -> Tensor:
     """Some rows as a float64 tensor of our own, checked to have finite squares."""
-    if isinstance(array, Tensor):
-        block = array.detach()[index].to(device, torch.float64, copy=True, memory_format=torch.contiguous_format)
-    elif device.type == "cpu":
-        block = torch.from_numpy(np.array(array[index], np.float64, order="C"))
-    else:  # float32 crosses the bus as it is
-        block = torch.from_numpy(np.array(array[index], np.result_type(array.dtype, np.float32), order="C"))
-        block = block.to(device).double()
+    block = take(array, index, device).to(torch.float64, copy=True)
     if not np.isfinite(block.view(-1).dot(block.view(-1)).item()):
-        row, *column = divmod(int(block.abs().nan_to_num(torch.inf, torch.inf).argmax()), block[0].numel())
-        value = block.flatten(0)[row * block[0].numel() + column[0]].item()
-        what = "NaN" if np.isnan(value) else "infinity" if np.isinf(value) else f"a value too large to use, {value:g},"
-        row = index.start + row if isinstance(index, slice) else index[row]
-        raise ValueError(
-            f"{name} contains {what} in row {row}, column {column[0]} (counting from 0). "
-            "Drop that row or fill the value in, for instance with sklearn.impute.SimpleImputer."
-        )
+        raise unusable(block, index, name)
     return block
+
+
+def unusable(block: Tensor, index: Index, name: str) -> ValueError:
+    """The error that names the worst value among the rows at `index`."""
+    worst = int(block.abs().nan_to_num(torch.inf, torch.inf).argmax())
+    (row, column), value = divmod(worst, block[0].numel()), block.flatten()[worst].item()
+    what = "NaN" if np.isnan(value) else "infinity" if np.isinf(value) else f"a value too large to use, {value:g},"
+    return ValueError(
+        f"{name} contains {what} in row {index.start + row if isinstance(index, slice) else index[row]}, column "
+        f"{column} (counting from 0). Drop that row or fill the value in, for instance with "
+        "sklearn.impute.SimpleImputer."
+    )
 
 
 class Kind(NamedTuple):

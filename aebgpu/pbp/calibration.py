@@ -15,6 +15,7 @@ from aebgpu.pbp import arrays
 from aebgpu.pbp.categorical import class_log_probs
 from aebgpu.pbp.mixture import NODE_WEIGHTS, NODES
 from aebgpu.pbp.posterior import Posterior, base_noise, log_noise_weights, row_noise
+from aebgpu.pbp.threads import serial_blas
 
 # The noise's log scale, the slope and the tail of its logarithm, and the log scale of the model's own variance.
 _START = np.array([0, 1, 0.5, 0])
@@ -25,6 +26,7 @@ likelihood alone would settle for one that is many times too small or too large.
 _NODES, _LOG_NODE_WEIGHTS = NODES[:, None], np.log(NODE_WEIGHTS)[:, None]
 
 
+@serial_blas()
 def calibrate(posterior: Posterior, held_out: list[Rows]) -> Posterior:
     table = held_out[0]
     if not len(table.x):

@@ -1,7 +1,8 @@
 """Training rows as the caller holds them."""
 
+import functools
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from aebgpu.pbp import arrays
 from aebgpu.pbp.arrays import Array, Index, Table
 
 Block = tuple[Tensor, Tensor, Tensor | None]
+_read_raw = functools.partial(arrays.read, name="X")
 
 
 class Data:
@@ -26,12 +28,14 @@ class Data:
     def __len__(self) -> int:
         return len(self.x if self._kept is None else self._kept)
 
-    def blocks(self, device: torch.device, rows: np.ndarray | None = None) -> Iterator[tuple[slice, Block]]:
-        """All the rows, or those listed, in float64, each block with its place among them."""
+    def blocks(
+        self, device: torch.device, rows: np.ndarray | None = None, read_x: Callable[..., Tensor] = _read_raw
+    ) -> Iterator[tuple[slice, Block]]:
+        """All the rows, or those listed, each block with its place among them."""
         for place in arrays.blocks(len(self if rows is None else rows), self.x.shape[1] + self.y.shape[1], device):
             index = self._original(place if rows is None else rows[place])
             weight = None if self.weight is None else arrays.read(self.weight, index, device, "sample_weight")
-            yield place, (arrays.read(self.x, index, device, "X"), arrays.read(self.y, index, device, "y"), weight)
+            yield place, (read_x(self.x, index, device), arrays.read(self.y, index, device, "y"), weight)
 
     def sample_targets(self, most: int) -> Tensor:
         rows = np.arange(0, len(self), len(self) // most + 1)

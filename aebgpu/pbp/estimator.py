@@ -23,7 +23,6 @@ from aebgpu.pbp import arrays, fitting, storage
 from aebgpu.pbp.arrays import Array, Table
 from aebgpu.pbp.checkpoint import Checkpoint
 from aebgpu.pbp.data import Data
-from aebgpu.pbp.feed import scaled_inputs
 from aebgpu.pbp.functions import Functions
 from aebgpu.pbp.modes import ordinary_tensors
 from aebgpu.pbp.posterior import Posterior
@@ -194,12 +193,10 @@ class PBPEstimator(BaseEstimator):
 
         @ordinary_tensors()
         def outputs(rows: slice) -> Tensor:
-            parts = arrays.blocks(rows.stop, x.shape[1], device, rows.start)
-            inputs = [scaled_inputs(posterior, arrays.read(x, part, device, "X")) for part in parts]
-            return predict_all(posterior.stack, inputs[0] if len(inputs) == 1 else torch.cat(inputs))
+            return predict_all(posterior.stack, posterior.scaling.read_inputs(x, rows, device))
 
         # Torch's idle threads spin for a while after each operation, so the kernel's threads need long turns.
-        size = max(x.shape[1] // (1 if device.type == "cuda" else 12), members * posterior.shape.sizes[-1] // 2, 1)
+        size = max(x.shape[1] // 8, members * posterior.shape.sizes[-1] // 2, 1)
         return posterior, map(outputs, arrays.blocks(len(x), size, device)), arrays.Kind.of(X, x)
 
     @staticmethod

@@ -12,28 +12,24 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import torch
 
-from aebgpu.kernels.constants import MAX_ERROR
+from aebgpu.kernels.constants import MAX_ERROR, MAX_INPUT
 from aebgpu.kernels.stack import Rows
 from aebgpu.ops.order import scramble
 from aebgpu.pbp import arrays
 from aebgpu.pbp.data import Block, Data
 from aebgpu.pbp.posterior import Posterior
 from aebgpu.pbp.ranks import Ranks
+from aebgpu.pbp.threads import serial_torch
 
 CHUNK_NUMBERS = 48 * 2**20
 MAX_HELD_OUT = 2048
 """Rows a member leaves out. More would slow training and sharpen nothing."""
 _RUN_NUMBERS = 4096  # rows go to the chunks in runs this long, so that a file is read in whole pages
-_WILDEST_INPUT = 1e6  # in standard deviations; its square must fit in float32 many times over
 _WILD_WEIGHT = 0.01
 
 
 def chunk_count(data: Data) -> int:
     return math.ceil(len(data) * (data.x.shape[1] + data.y.shape[1]) / CHUNK_NUMBERS)
-
-
-def scaled_inputs(posterior: Posterior, x: torch.Tensor) -> torch.Tensor:
-    return posterior.scaling.inputs(x).float().clamp_(-_WILDEST_INPUT, _WILDEST_INPUT)
 
 
 def deal(cards: int, hands: int, hand: int, seed: int) -> np.ndarray:
@@ -90,6 +86,7 @@ class Feed:
                     chunk, block = following, self._ranks.attempt(coming.result)
         yield self._visits(chunk, block)
 
+    @serial_torch()
     def _fetch(self, chunk: int) -> Block:
         if chunk in self._resident:
             return self._resident[chunk]
@@ -125,9 +122,10 @@ class Feed:
         x, y = like.new_empty(count, data.x.shape[1]), like.new_empty(count, data.y.shape[1])
         mean_weight = self._posterior.seen.weight / self._posterior.seen.rows
         weight = None if data.weight is None and mean_weight == 1 else like.new_empty(count)
-        for place, (raw_x, raw_y, raw_weight) in data.blocks(self._device, rows):
-            x[place] = scaled_inputs(self._posterior, raw_x)
-            y[place] = self._posterior.scaling.targets(raw_y).clamp_(-_WILDEST_INPUT, _WILDEST_INPUT)
+        scaling = self._posterior.scaling
+        for place, (inputs, raw_y, raw_weight) in data.blocks(self._device, rows, scaling.read_inputs):
+            x[place] = inputs
+            y[place] = scaling.targets(raw_y).clamp_(-MAX_INPUT, MAX_INPUT)
             if weight is not None:
                 weight[place] = (1 if raw_weight is None else raw_weight) / mean_weight
         return x, y, _discount_wild(y, weight)

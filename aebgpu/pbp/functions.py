@@ -9,8 +9,8 @@ from aebgpu.ops import network
 from aebgpu.ops.predict import predict_all
 from aebgpu.pbp import arrays
 from aebgpu.pbp.categorical import class_log_probs
-from aebgpu.pbp.feed import scaled_inputs
 from aebgpu.pbp.mixture import seeded_generator
+from aebgpu.pbp.modes import ordinary_tensors
 from aebgpu.pbp.posterior import Posterior
 from aebgpu.pbp.settings import MAX_TOTAL_WEIGHTS, whole
 
@@ -30,14 +30,15 @@ class Functions:
         self._layers = [layer * layer.shape[-1] ** -0.5 for layer in layers]
         self._posterior, self._flat, self._check = posterior, flat, check
 
+    @ordinary_tensors()
     def __call__(self, X: Any) -> Any:
         x, posterior = self._check(X), self._posterior
         device, parts = posterior.mean.device, []
         for rows in arrays.blocks(len(x), max(x.shape[1], len(self._layers[0]) * posterior.shape.sizes[-1]), device):
-            raw = arrays.read(x, rows, device, "X")
-            if isinstance(x, Tensor):
-                raw = x[rows].to(raw)
-            parts.append(self._evaluate(scaled_inputs(posterior, raw)))
+            inputs = posterior.scaling.read_inputs(x, rows, device)
+            if isinstance(x, Tensor) and x.requires_grad:
+                inputs = posterior.scaling.inputs(x[rows].to(device)).float()
+            parts.append(self._evaluate(inputs))
         values = torch.cat(parts, 1)
         return arrays.Kind.of(X, x).give(values.squeeze(-1) if self._flat else values)
 

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from aebgpu import nn
+from aebgpu.ops.scale import whitened
 from aebgpu.pbp.posterior import Posterior
-from aebgpu.pbp.scaling import whitened
 
 
 class Ensemble(torch.nn.Module):

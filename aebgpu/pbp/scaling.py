@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from aebgpu.ops.scale import scale, whitened
+from aebgpu.pbp import arrays
 from aebgpu.pbp.data import Data
 from aebgpu.pbp.settings import Settings
 
@@ -116,6 +118,14 @@ class Scaling:
     def inputs(self, x: Tensor) -> Tensor:
         return whitened(x, self.x_shift, self.x_factor, self.whitener)
 
+    def read_inputs(self, array: arrays.Table, index: arrays.Index, device: torch.device) -> Tensor:
+        """`inputs` of some of the caller's rows, in float32 and checked."""
+        x = arrays.take(array, index, device)
+        scaled = scale(x, self.x_shift, self.x_factor, self.whitener)
+        if scaled is None:
+            raise arrays.unusable(x, index, "X")
+        return scaled
+
     def targets(self, y: Tensor) -> Tensor:
         return (y - self.y_shift) / self.y_scale
 
@@ -126,11 +136,6 @@ class Scaling:
             return ratio
         matrix = ratio.diag() @ other.whitener if len(other.whitener) else ratio.diag()
         return torch.linalg.solve(self.whitener, matrix) if len(self.whitener) else matrix
-
-
-def whitened(x: Tensor, shift: Tensor, factor: Tensor, whitener: Tensor) -> Tensor:
-    z = (x - shift) * factor
-    return z @ whitener if len(whitener) else z
 
 
 def _stretch(values: Tensor, rows: int) -> Tensor:

@@ -10,6 +10,7 @@ from aebgpu.kernels.stack import Rows, Stack, Visits
 from aebgpu.ops.predict import predict
 from aebgpu.pbp.categorical import class_log_probs
 from aebgpu.pbp.posterior import row_noise
+from aebgpu.pbp.threads import serial_torch
 
 _FREEDOM = 4  # of the Student's t that scores a regression, so that no one row decides when to stop
 _SHARPNESSES = (0.35, 0.5, 0.7, 1.0, 1.4, 2.0, 2.8)
@@ -28,7 +29,10 @@ class Validation:
 
     def loss(self, stack: Stack) -> Tensor:
         """Minus the mean log-likelihood of each fit, up to a constant."""
-        mean, var = predict(stack, self._visits)
+        return self._loss(stack, *predict(stack, self._visits))
+
+    @serial_torch()
+    def _loss(self, stack: Stack, mean: Tensor, var: Tensor) -> Tensor:
         targets = stack.shape.noises
         if not targets:
             labels = self._y.long()

@@ -12,7 +12,7 @@ import torch
 _OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True}
 _SOURCES = sorted([*Path(__file__).parents[1].glob("*.py"), *Path(__file__).parent.glob("*.py")])
 _DIGEST = hashlib.sha256(b"".join(path.read_bytes() for path in _SOURCES)).hexdigest()[:12]
-_WORK_PER_THREAD = 400_000  # weights times rows: about what starting a thread costs
+_WORK_PER_THREAD = 1_000_000  # weights times rows: about what starting a thread costs
 
 
 def device_function(function: Callable[..., Any]) -> Any:

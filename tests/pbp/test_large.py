@@ -17,6 +17,7 @@ from aebgpu.kernels.stack import Likelihood, Shape
 from aebgpu.ops import backend
 from aebgpu.pbp import arrays, calibration, feed, training
 from aebgpu.pbp.ranks import Ranks
+from aebgpu.pbp.scaling import Scaling
 from aebgpu.pbp.schedule import step_bounds
 
 
@@ -153,6 +154,7 @@ def test_epochs_never_read_from_the_device(problem, small_chunks, monkeypatch, m
     posterior = job.posterior.to(meta).rescaled(job.posterior.seen, job.settings)
     monkeypatch.setattr(arrays, "read", lambda x, rows, to, name: read(x, rows, torch.device("cpu"), name).to(to))
     monkeypatch.setattr(backend, "implementation", lambda _, __, name, like: lambda *_: launched.append((name, like)))
+    monkeypatch.setattr(Scaling, "read_inputs", lambda _, x, rows, to: arrays.read(x, rows, to, "X"))
     monkeypatch.setattr(feed, "_discount_wild", lambda _, weight: weight)  # like `read`, once for a chunk
     run = training.Training([job._replace(posterior=posterior)], alone, resident=True)
     assert list(run.epochs(verbose=False)) == [1, 2, 3]
