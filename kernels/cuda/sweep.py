@@ -68,7 +68,7 @@ def plan(shape: Shape, weighted: bool, shared_bytes: int) -> Plan:
     spare_registers = room[Home.REGISTERS] - used[Home.REGISTERS]
 
     definitions = _define(
-        **{name: value for name, value in vars(constants).items() if name.isupper()},
+        **{name: getattr(constants, name) for name in ("MAX_ERROR", "MAX_LOG_NOISE", "LOG_NOISE_PULL", "MILLS")},
         **{member.name: member for member in (*Likelihood, *Home)},
         LIKELIHOOD=shape.likelihood,
         SIZES=shape.sizes,
