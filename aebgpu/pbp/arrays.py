@@ -94,7 +94,7 @@ def take(array: Table, index: Index, device: torch.device) -> Tensor:
         return block.to(device, torch.float32 if block.dtype == torch.float32 else torch.float64).contiguous()
     rows = np.asarray(array[index])
     return torch.from_numpy(
-        np.require(rows, np.float32 if np.can_cast(rows.dtype, np.float32) else np.float64, "CAW")
+        np.require(rows, np.float32 if np.can_cast(rows.dtype, np.float32) else np.float64, ["C", "A", "W"])
     ).to(device)
 
 

@@ -35,7 +35,7 @@ def _scale(thread: int, threads: int, x: Any, shift: Any, factor: Any, whitener:
         for row in range(start, start + rows):
             source, to = x[row], out[row]
             for i in range(features):
-                good &= abs(np.float64(source[i])) < MAX_RAW_VALUE
+                good &= bool(abs(np.float64(source[i])) < MAX_RAW_VALUE)
                 to[i] = _clipped((source[i] - shift[i]) * factor[i])
         z = pointer(out[start].ctypes.data)
         for j in range(0, whitened, LANES):
