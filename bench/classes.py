@@ -17,7 +17,7 @@ from aebgpu.cli.metrics import classification_scores
 from bench.report import Cell, Table
 from bench.timing import seconds_once
 
-MNIST = {"hidden_layer_sizes": (256, 256), "n_epochs": 15, "batch_size": 256}
+MNIST = {"hidden_layer_sizes": (256, 256), "n_epochs": 20, "batch_size": 256, "same_units": True, "init_scale": 12}
 
 
 def run(options: argparse.Namespace) -> list[Table]:
@@ -63,7 +63,8 @@ def _mnist(device: torch.device) -> Table:
     }
     settings = ", ".join(f"{name}={value}" for name, value in MNIST.items())
     method = (
-        f"`PBPClassifier({settings})` on the pixels; calibration over 15 bins. Targets: 98% correct, a calibration "
+        f"`PBPClassifier({settings})` on the pixels; calibration over 15 bins. The last two settings were chosen on "
+        "10,000 of the training images, after the defaults fell short. Targets: 98% correct, a calibration "
         "error of at most 0.02, and 10 s on an H100."
     )
     return Table("MNIST", method, [row])

@@ -46,6 +46,7 @@ class PBPEstimator(BaseEstimator):
     retention: float = 0.15
     average: bool = True
     whiten: bool = True
+    same_units: bool = False
     validation_fraction: float = 0.125
     refine_prior: bool = False
     prior_var: float = 0.5

@@ -44,6 +44,7 @@ class PBPRegressor(RegressorMixin, PBPEstimator):
     retention : the share of the learnt precision that is kept from one epoch to the next; 1 forgets nothing.
     average : predict with the average of about the last quarter of the epochs.
     whiten : decorrelate the standardised inputs.
+    same_units : give all the features one scale, as suits pixels, instead of each its own.
     heteroscedastic : let the noise depend on the inputs.
     validation_fraction : the share of the rows that each member leaves out, to stop and to calibrate; 0 does neither.
     refine_prior : learn the weights' prior precision by expectation propagation after each epoch.

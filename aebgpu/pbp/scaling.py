@@ -100,7 +100,7 @@ class Scaling:
         y_std = (seen.y_scatter / seen.weight).sqrt()
         if not (x_std.isfinite().all() and y_std.isfinite().all()):
             raise ValueError("X or y has values too large to square in float64. Divide them by a power of ten.")
-        inverse = torch.where(x_std > 0, 1 / x_std, 0)
+        inverse = torch.where(x_std > 0, 1 / (x_std.square().mean().sqrt() if settings.same_units else x_std), 0)
         whitener, coupling = x_std.new_empty(0, 0), len(x_std) ** 0.5  # a guess, for data too wide to look
         if correlated:
             values, vectors = torch.linalg.eigh(seen.x_scatter / seen.weight * inverse * inverse[:, None])

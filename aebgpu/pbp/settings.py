@@ -27,6 +27,7 @@ class Settings:
     retention: float
     average: bool
     whiten: bool
+    same_units: bool
     validation_fraction: float
     refine_prior: bool
     prior_var: float
@@ -86,6 +87,6 @@ _CHECKS: dict[str, Any] = {
     "batch_size": lambda name, value: value if value == "auto" else whole(f"{name}, unless it is 'auto',", value),
     "retention": lambda name, value: _real(name, value, 0.01, 1),
     "validation_fraction": lambda name, value: _real(name, value, 0, 0.5),
-    **dict.fromkeys(("average", "whiten", "refine_prior"), flag),
+    **dict.fromkeys(("average", "whiten", "same_units", "refine_prior"), flag),
     **dict.fromkeys(("prior_var", "init_scale", "input_scale"), lambda name, value: _real(name, value, 0.01, 100)),
 }
