@@ -27,7 +27,7 @@ def _clip(value: tl.tensor, limit: tl.tensor) -> tl.tensor:
 @triton.jit
 def _gaussian(y: tl.tensor, mean: tl.tensor, var: tl.tensor, noise: tl.tensor) -> tuple[tl.tensor, ...]:
     precision = 1 / (var + noise)
-    slope = _clip(y - mean, _MAX_ERROR * tl.sqrt(var + noise)) * precision
+    slope = _clip(y - mean, tl.sqrt(var + noise) * _MAX_ERROR) * precision
     return slope, precision, 0.5 * noise * (slope * slope - precision)
 
 

@@ -16,6 +16,7 @@ from aebgpu.kernels.cuda.runtime import as_scalar
 ARCHITECTURES = (80, 90)
 SHARED_MEMORY_LIMIT = 227 * 1024  # an H100's
 _HEADER = Path(__file__).with_name("cuda_on_host.h")
+_CUPY_OPTIONS = "-ftz=true", "--device-as-default-execution-space"
 _launches = itertools.count()
 
 
@@ -50,7 +51,7 @@ def _build(kernel):
 def compile_for_gpu(kernel, architecture):
     """Compile as CuPy would, and return the registers, stack bytes and spilled bytes of a thread."""
     nvrtc = pytest.importorskip("cuda.bindings.nvrtc", reason="compiling CUDA source needs NVRTC")
-    options = [f"-arch=sm_{architecture}", "--std=c++17", "-ftz=true", "--ptxas-options=-v", *kernel.options]
+    options = [f"-arch=sm_{architecture}", "--std=c++17", *_CUPY_OPTIONS, "--ptxas-options=-v", *kernel.options]
     _, program = nvrtc.nvrtcCreateProgram(kernel.source.encode(), b"kernel.cu", 0, [], [])
     (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
     log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
