@@ -152,7 +152,7 @@ def value_and_gradient(layers: Sequence[Layer]) -> tuple[Tensor, Tensor]:
     with torch.cuda.device_of(weight):
         for kernel, tiles, arguments, warps in stages:
             if count := tiles.shape[0]:
-                kernel[(count,)](tiles, *tables, scratch, *arguments, num_warps=warps, num_stages=3)
+                kernel[(count,)](tiles, *tables, scratch, *arguments, num_warps=warps, num_stages=3, maxnreg=255)
     # Summed in a fixed order, not by atomics, so that replicas of a model agree to the bit.
     return scratch[: plan.right_tiles.shape[0]].sum().to(weight.dtype), gradient
 

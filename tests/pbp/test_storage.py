@@ -1,6 +1,7 @@
 import json
 import os
 import pickle
+from pathlib import Path
 
 import joblib
 import numpy as np
@@ -42,6 +43,16 @@ def test_a_copy_goes_on_exactly(make, copy, problem, tmp_path):
     np.testing.assert_array_equal(twin.predict(X, return_std=True), model.predict(X, return_std=True))
     with pytest.raises(ValueError, match="feature names"):
         twin.predict(X[list("bacd")])
+
+
+@pytest.mark.parametrize("kind", ["regressor", "classifier"])
+def test_files_of_format_version_1_still_load(kind):
+    """Each file's annotations hold some rows, and what the model that was saved predicted for them."""
+    model = load(Path(__file__).parents[1] / "reference" / f"{kind}-v1.safetensors", device="cpu")
+    rows, expected = model.annotations_["rows"], model.annotations_["expected"]
+    got = model.predict(rows, return_std=True) if kind == "regressor" else model.predict_proba(rows)
+    np.testing.assert_allclose(got, expected, rtol=1e-4)
+    assert len(model.partial_fit(rows, model.predict(rows)).history_) == 15
 
 
 @pytest.mark.gpu
