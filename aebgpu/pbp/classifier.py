@@ -32,10 +32,6 @@ class PBPClassifier(ClassifierMixin, PBPEstimator):
 
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
         """Let every member absorb new rows once. The first call must list all the `classes`."""
-        if classes is None and not hasattr(self, "classes_"):
-            raise ValueError(
-                "classes must be passed on the first call to partial_fit: list every label that will come."
-            )
         return self._train(X, y, sample_weight, streaming=True, classes=classes)
 
     def predict_proba(self, X: Any) -> Any:
@@ -74,12 +70,16 @@ class PBPClassifier(ClassifierMixin, PBPEstimator):
             check_classification_targets(labels.astype(np.float64, copy=False))
         return labels
 
-    def _encode(
-        self, y: Any, fresh: bool, ranks: Ranks, classes: Any = None, **_: Any
-    ) -> tuple[Array, int, Likelihood]:
+    def _encode(self, y: Any, fresh: bool, ranks: Ranks, **options: Any) -> tuple[Array, int, Likelihood]:
         present, codes = ranks.attempt(lambda: _unique(y))
         all_present = _unique(np.concatenate(ranks.gather(present)))[0]
-        listed = None if classes is None else ranks.gather(_unique(arrays.on_host(classes))[0])[0]
+        classes = options.get("classes")
+        listed = ranks.attempt(lambda: None if classes is None else _unique(arrays.on_host(classes))[0])
+        ranks.require_equal({"classes": None if listed is None else listed.tolist()})
+        if fresh and listed is None and "classes" in options:
+            raise ValueError(
+                "classes must be passed on the first call to partial_fit: list every label that will come."
+            )
         if fresh:
             self.classes_ = all_present if listed is None else listed
         elif listed is not None and listed.tolist() != self.classes_.tolist():

@@ -59,4 +59,6 @@ def unreadable(self, chunk):
 feed.Feed._load = unreadable
 with pytest.raises(ValueError, match="Rank 1 failed with OSError: the disk is gone"):
     PBPRegressor(**options).fit(X, y)
+with pytest.raises(ValueError, match="disagree on classes"):
+    PBPClassifier(**options).partial_fit(X, y > 100, classes=[False, True] if rank else None)
 torch.distributed.destroy_process_group()
