@@ -3,11 +3,14 @@
 import enum
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+Combine = Callable[[Tensor], None] | None
+"""Adds to a tensor, in place, those of the processes that hold the other rows."""
 
 
 class Likelihood(enum.IntEnum):

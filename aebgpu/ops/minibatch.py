@@ -1,22 +1,19 @@
 """Minibatch steps: networks absorb many rows at once, damped so that they cannot overshoot."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
-from aebgpu.kernels.stack import Shape, Stack, Visits
+from aebgpu.kernels.stack import Combine, Shape, Stack, Visits
 from aebgpu.ops import adf, backend, network
 from aebgpu.ops.order import row_order
 
 KERNELS: backend.Kernels = {"triton": (torch.float32,), "numba": (torch.float32,)}
-Combine = Callable[[Tensor], None] | None
 
 
 def minibatch(stack: Stack, visits: Visits, turn: int, bounds: Tensor, combine: Combine = None) -> None:
     """In step s, network n absorbs positions `bounds[n, s]` up to `bounds[n, s + 1]` of its order, which may be none.
 
-    `bounds` is int64, on the CPU. `combine` adds to a tensor those of the processes that hold the other rows.
+    `bounds` is int64, on the CPU.
     """
     if bounds.shape[1] > 1:
         backend.implementation(KERNELS, definition, "minibatch", stack.mean)(stack, visits, turn, bounds, combine)

@@ -56,18 +56,16 @@ def as_array(value: Any, name: str, ranks: tuple[int, ...] = (2,)) -> Array:
         if np.ma.is_masked(value):
             raise ValueError(f"{name} has masked values. Impute them, or drop their rows.")
         value = check_array(value, ensure_all_finite=False, ensure_2d=ranks == (2,), input_name=name)
-        if value.dtype.kind not in "biuf":
-            value = np.asarray(value, np.float64) if value.dtype == object else _refuse_dtype(name, value.dtype)
+        if value.dtype == object:
+            value = np.asarray(value, np.float64)
+        elif value.dtype.kind not in "biuf":
+            raise ValueError(f"{name} holds {value.dtype}, not numbers. Convert it first.")
     if value.ndim not in ranks or 0 in value.shape:
         dimensions = " or ".join(map(str, ranks))
         raise ValueError(
             f"{name} has shape {tuple(value.shape)}, but needs {dimensions} dimensions, none of them empty."
         )
     return value
-
-
-def _refuse_dtype(name: str, dtype: np.dtype) -> Any:
-    raise ValueError(f"{name} holds {dtype}, not numbers. Convert it first.")
 
 
 def on_host(value: Any) -> Any:

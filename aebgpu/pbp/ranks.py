@@ -4,7 +4,8 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch.distributed
-from torch import Tensor
+
+from aebgpu.kernels.stack import Combine
 
 T = TypeVar("T")
 
@@ -20,7 +21,7 @@ class Ranks:
         self.is_first = not distributed or torch.distributed.get_rank() == 0
 
     @property
-    def combine(self) -> Callable[[Tensor], None] | None:
+    def combine(self) -> Combine:
         return torch.distributed.all_reduce if self.distributed else None
 
     def gather(self, value: T) -> list[T]:

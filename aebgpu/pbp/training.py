@@ -116,10 +116,13 @@ class Training:
         results = []
         for index, (job, feed) in enumerate(zip(self._jobs, self._feeds, strict=True)):
             own = slice(index * members, (index + 1) * members)
-            tensors = {**stack._asdict(), "prior": state["prior"], "factors": state["factors"]}
             posterior = dataclasses.replace(
                 job.posterior,
-                **{name: value[own].clone() for name, value in tensors.items() if name != "shape"},
+                mean=stack.mean[own].clone(),
+                var=stack.var[own].clone(),
+                noise=stack.noise[own].clone(),
+                prior=state["prior"][own].clone(),
+                factors=state["factors"][own].clone(),
                 turns=job.posterior.turns + done,
                 absorbed=int(state["absorbed"][index]),
             )

@@ -1,6 +1,5 @@
 """Minibatch steps, one core a network. A step has three phases, between which several processes add up their sums."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,7 @@ from aebgpu.kernels.cpu.moments import rectify_backward
 from aebgpu.kernels.cpu.order import start_order
 from aebgpu.kernels.cpu.simd import LANES, load, maximum, padded, pointer, splat, store
 from aebgpu.kernels.cpu.slab import apply_weights, multiply
-from aebgpu.kernels.stack import Stack, Visits
+from aebgpu.kernels.stack import Combine, Stack, Visits
 
 SUM, MEASURE, APPLY = 1, 2, 4
 STIFFNESS, INVERSE_REPEATS, EXTRAS = -2 * LANES, -LANES, 2 * LANES  # the rows' extras lie just before their slab
@@ -234,9 +233,7 @@ def _steps(
     simd.swap_float_mode(mode)
 
 
-def minibatch(
-    stack: Stack, visits: Visits, turn: int, bounds: Tensor, combine: Callable[[Tensor], None] | None
-) -> None:
+def minibatch(stack: Stack, visits: Visits, turn: int, bounds: Tensor, combine: Combine) -> None:
     shape, networks = stack.shape, len(bounds)
     plan = slab.lay_out(shape.sizes)
     total, batches = plan[-1], bounds.diff()

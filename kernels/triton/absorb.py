@@ -3,12 +3,10 @@
 Sum the rows' slopes and curvatures for each weight, propose a step, measure its gain on the rows, and apply a share.
 """
 
-from collections.abc import Callable
-
 import triton
 import triton.language as tl
-from torch import Tensor
 
+from aebgpu.kernels.stack import Combine
 from aebgpu.kernels.triton.network import add_dot, derivative_along, thin_slope
 from aebgpu.kernels.triton.plan import Plan, layer_at
 from aebgpu.kernels.triton.tiles import count
@@ -230,7 +228,7 @@ def _apply(work: Workspace, capacity: tl.tensor, STORED_GAIN: tl.constexpr, PLAN
     tl.store(weights + PLAN.plane, _batch_var(var, share * curvature), inside)
 
 
-def absorb(work: Workspace, plan: Plan, combine: Callable[[Tensor], None] | None) -> None:
+def absorb(work: Workspace, plan: Plan, combine: Combine) -> None:
     """Update the weights and the noise from the records that `observe` left."""
     networks, capacity, _ = work.records.shape
     elementwise = count(plan.plane, _WEIGHTS.value) + 1, 1, networks

@@ -2,20 +2,19 @@
 
 import functools
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 
 import torch
 import triton
 from torch import Tensor
 
-from aebgpu.kernels.stack import Stack, Visits, upload
+from aebgpu.kernels.stack import Combine, Stack, Visits, upload
 from aebgpu.kernels.triton.absorb import absorb
 from aebgpu.kernels.triton.graphs import Repeater
 from aebgpu.kernels.triton.observe import observe
 from aebgpu.kernels.triton.plan import Plan, matrices, plan_for
 from aebgpu.kernels.triton.workspace import ROWS, Workspace, allocate
 
-Combine = Callable[[Tensor], None] | None
 _WORKSPACE_BYTES = 2**30  # a stack that needs more goes through in groups
 _MOST_NETWORKS = 2**16 - 1  # on the last axis of a grid
 
