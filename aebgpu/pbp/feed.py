@@ -128,7 +128,7 @@ class Feed:
             y[place] = scaling.targets(raw_y).clamp_(-MAX_INPUT, MAX_INPUT)
             if weight is not None:
                 weight[place] = (1 if raw_weight is None else raw_weight) / mean_weight
-        return x, y, _discount_wild(y, weight)
+        return x, y, _discount_wild(y, weight) if self._posterior.shape.noises else weight
 
     def _visits(self, chunk: int, block: Block) -> tuple[list[Rows], np.ndarray]:
         visits, total = [], len(block[0])

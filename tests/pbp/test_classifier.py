@@ -112,3 +112,12 @@ def test_bad_labels():
     with pytest.raises(ValueError, match="not the same as on the first call"):
         model.partial_fit(X, y, classes=[0, 1])
     np.testing.assert_array_equal(model.predict_proba(X), expected)
+
+
+def test_late_classes_are_learnt_as_well_as_early_ones():
+    random, y = np.random.default_rng(0), np.arange(6000) % 100
+    X = random.standard_normal((100, 12))[y] + 0.7 * random.standard_normal((6000, 12))
+    model = PBPClassifier(n_epochs=10, n_estimators=2, random_state=0).fit(X[:4000], y[:4000])
+    right = model.predict(X[4000:]) == y[4000:]
+    assert right[y[4000:] > 40].mean() > 0.75
+    assert right[y[4000:] <= 40].mean() > 0.75
