@@ -1,6 +1,7 @@
 """The prior in a training loop."""
 
 import copy
+import gc
 import pickle
 
 import pytest
@@ -188,6 +189,8 @@ def train_rank(rank, folder):
     model = nn.parallel.DistributedDataParallel(network())
     _, precisions = attached(model, step)
     torch.save((model.module.state_dict(), precisions), folder / f"{rank}.pt")
+    del model  # if it outlives the group, it joins gloo's threads while they wait for the GIL
+    gc.collect()
     torch.distributed.destroy_process_group()
 
 

@@ -1,5 +1,6 @@
 """Two gloo ranks that train on their own rows of `problem()`: `python -m tests.nn.two_ranks FOLDER`."""
 
+import gc
 import os
 import sys
 from pathlib import Path
@@ -30,6 +31,7 @@ def train(wrap, rows):
 def run(rank, folder):
     distributed.init_process_group("gloo", init_method=(folder / "store").as_uri(), rank=rank, world_size=2)
     torch.save(train(DistributedDataParallel, [slice(1), slice(1, None)][rank]), folder / f"{rank}.pt")
+    gc.collect()  # a wrapper that outlives the group joins gloo's threads while they wait for the GIL
     distributed.destroy_process_group()
 
 
