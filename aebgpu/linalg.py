@@ -7,11 +7,11 @@ from typing import NamedTuple, overload
 import torch
 from torch import Tensor
 
-from aebgpu.ops import eigh as _eigh
-from aebgpu.ops import inv_threshold as _inv_threshold
-from aebgpu.ops import kron_penalty as _kron_penalty
-from aebgpu.ops.inv_threshold import Bounds, checked_bounds
-from aebgpu.ops.lowrank import LowRank, Precision, parts
+from aebgpu.ops.linalg import eigh as _eigh
+from aebgpu.ops.linalg import inv_threshold as _inv_threshold
+from aebgpu.ops.linalg import kron_penalty as _kron_penalty
+from aebgpu.ops.linalg.inv_threshold import Bounds, checked_bounds
+from aebgpu.ops.linalg.lowrank import LowRank, Precision, parts
 
 __all__ = ["LowRank", "eigh", "inv_threshold", "kron_penalty"]
 

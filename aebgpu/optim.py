@@ -10,8 +10,8 @@ from torch import Tensor, distributed
 from aebgpu.nn import GaussianLikelihood, MomentLayer
 from aebgpu.nn.rows import RowGradients
 from aebgpu.nn.tape import Entry, Tape
-from aebgpu.ops import adf
-from aebgpu.ops.products import torch_products
+from aebgpu.ops.layers.products import torch_products
+from aebgpu.ops.pbp import adf
 
 _AGREEMENT = 0.05  # how far the summed gradient may be from the rows' own; bfloat16 products are well within it
 

@@ -7,19 +7,20 @@ import shlex
 import sys
 
 from aebgpu.ops.backend import resolve_device
-from bench import report
+from bench import accuracy, report, speed
 
-BENCHMARKS = (
-    *("all", "sweep", "year", "calls", "cli", "layers", "penalty", "eigh"),  # speed
-    *("uci", "rivals", "recipe", "batches", "classes", "mnist", "sarcos", "tasks"),  # accuracy
-)
+BENCHMARKS = {
+    "all": "bench.all",
+    **{name: f"bench.speed.{name}" for name in speed.NAMES},
+    **{name: f"bench.accuracy.{name}" for name in accuracy.NAMES},
+}
 
 
 def main(arguments: list[str]) -> None:
     chooser = argparse.ArgumentParser(prog="python -m bench")
     chooser.add_argument("name", choices=BENCHMARKS)
     name = chooser.parse_args(arguments[:1]).name
-    benchmark = importlib.import_module(f"bench.{name}")
+    benchmark = importlib.import_module(BENCHMARKS[name])
 
     parser = argparse.ArgumentParser(prog=f"python -m bench {name}", description=benchmark.__doc__)
     parser.add_argument("--device", type=resolve_device, default="auto")
@@ -37,7 +38,7 @@ def main(arguments: list[str]) -> None:
         print(report.machine(options.device), *(table.markdown() for table in tables), sep="\n\n")
         shown = [re.sub(r"^.*/", "", argument) for argument in arguments if argument != "--publish"]  # no local paths
         report.store(place, name, f"python -m bench {shlex.join(shown)}", options.device, tables)
-    report.write_page(place, BENCHMARKS)
+    report.write_page(place, tuple(BENCHMARKS))
     print(f"\nThe results are in {place.results}, and their page is {place.page}.")
 
 

@@ -4,9 +4,8 @@ import argparse
 import subprocess
 import sys
 
+from bench import speed
 from bench.report import ROOT, Table
-
-SPEED = ("sweep", "year", "calls", "cli", "layers", "penalty", "eigh")
 
 
 def run(options: argparse.Namespace) -> list[Table]:
@@ -17,7 +16,7 @@ def run(options: argparse.Namespace) -> list[Table]:
         *["--quick"] * (options.quick or not on_gpu),
         *["--publish"] * options.publish,
     ]
-    commands = [["bench", name, *flags] for name in SPEED]
+    commands = [["bench", name, *flags] for name in speed.NAMES]
     if on_gpu:  # timings of wrong kernels would mean nothing
         subprocess.run(
             [sys.executable, "-m", "pytest", "-q", "-n", "auto", "--maxprocesses", "8"], cwd=ROOT, check=True

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 from aebgpu import nn, optim
 from aebgpu.nn import rows
-from aebgpu.ops import adf
+from aebgpu.ops.pbp import adf
 from tests.nn import two_ranks
 from tests.nn.checks import scrambled, seeded  # noqa: F401
 

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from aebgpu.ops.lowrank import Precision, dense, diagonal, inverse
+from aebgpu.ops.linalg.lowrank import Precision, dense, diagonal, inverse
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

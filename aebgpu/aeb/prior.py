@@ -13,9 +13,9 @@ from aebgpu.aeb.plot import plot_correlations
 from aebgpu.aeb.state import Precisions, overwrite
 from aebgpu.aeb.update import updated_precisions
 from aebgpu.aeb.weights import Layer, Layers, find_weights
-from aebgpu.ops.inv_threshold import Bounds, checked_bounds
-from aebgpu.ops.kron_penalty import kron_penalty
-from aebgpu.ops.lowrank import Precision, dense, diagonal, from_parts, inverse, log_determinant, parts
+from aebgpu.ops.linalg.inv_threshold import Bounds, checked_bounds
+from aebgpu.ops.linalg.kron_penalty import kron_penalty
+from aebgpu.ops.linalg.lowrank import Precision, dense, diagonal, from_parts, inverse, log_determinant, parts
 from aebgpu.optim import ADF
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from aebgpu.aeb.weights import Weight
-from aebgpu.ops.lowrank import LowRank, Precision, from_parts, parts
+from aebgpu.ops.linalg.lowrank import LowRank, Precision, from_parts, parts
 
 
 class Precisions(nn.Module):

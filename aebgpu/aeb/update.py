@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from aebgpu.ops.inv_threshold import Bounds, cholesky, inv_threshold, inv_threshold_of_gram
-from aebgpu.ops.lowrank import LowRank, Precision, dense, diagonal, from_parts, parts, times
+from aebgpu.ops.linalg.inv_threshold import Bounds, cholesky, inv_threshold, inv_threshold_of_gram
+from aebgpu.ops.linalg.lowrank import LowRank, Precision, dense, diagonal, from_parts, parts, times
 
 
 class _Batch(NamedTuple):

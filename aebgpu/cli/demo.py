@@ -9,7 +9,8 @@ from sklearn.model_selection import train_test_split
 
 import aebgpu
 from aebgpu.cli.metrics import format_scores, regression_scores
-from aebgpu.ops import backend, sweep
+from aebgpu.ops import backend
+from aebgpu.ops.pbp import sweep
 
 
 def run(options: argparse.Namespace) -> None:

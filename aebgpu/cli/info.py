@@ -22,11 +22,12 @@ def run(options: argparse.Namespace) -> None:
     device = backend.resolve_device(options.device)
     print(f"Device: {device} ({_describe(device, options.device)})\n")
     print(f"{'Operation':<16}{'Backend':<9}Reason")
-    for module in pkgutil.iter_modules(ops.__path__):
-        kernels = getattr(importlib.import_module(f"{ops.__name__}.{module.name}"), "KERNELS", None)
+    for module in pkgutil.walk_packages(ops.__path__, f"{ops.__name__}."):
+        name = module.name.rpartition(".")[2]
+        kernels = getattr(importlib.import_module(module.name), "KERNELS", None)
         if kernels is not None:
             choice = backend.choose(kernels, device, torch.float32)
-            print(f"{_NAMES.get(module.name, module.name):<16}{choice.backend:<9}{choice.reason}")
+            print(f"{_NAMES.get(name, name):<16}{choice.backend:<9}{choice.reason}")
 
 
 def _describe(device: torch.device, request: str) -> str:

@@ -6,7 +6,7 @@ from torch import Tensor
 from aebgpu.nn.gaussian import Gaussian
 from aebgpu.nn.layer import MomentLayer
 from aebgpu.nn.pooling import on_images
-from aebgpu.ops.products import autocast_dtype, torch_products
+from aebgpu.ops.layers.products import autocast_dtype, torch_products
 
 
 class Conv2d(MomentLayer, torch.nn.Conv2d):  # type: ignore[misc]

@@ -9,7 +9,7 @@ from torch.nn import Parameter
 
 from aebgpu.nn.gaussian import Gaussian, require_alike, split
 from aebgpu.nn.tape import Taped
-from aebgpu.ops.products import autocast_dtype
+from aebgpu.ops.layers.products import autocast_dtype
 
 PRIOR_VAR = 1.2
 """The published prior variance of a weight, before it is divided by the number of inputs."""

@@ -5,8 +5,8 @@ from torch import Tensor
 
 from aebgpu.nn.gaussian import Gaussian, certain, split
 from aebgpu.nn.layer import MomentLayer
-from aebgpu.ops.linear import linear
-from aebgpu.ops.relu import relu
+from aebgpu.ops.layers.linear import linear
+from aebgpu.ops.layers.relu import relu
 
 
 class Linear(MomentLayer, torch.nn.Linear):  # type: ignore[misc]

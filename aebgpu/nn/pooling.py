@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from aebgpu.nn.gaussian import Gaussian, certain, split
-from aebgpu.ops.relu import relu
+from aebgpu.ops.layers.relu import relu
 
 
 class AvgPool2d(torch.nn.AvgPool2d):

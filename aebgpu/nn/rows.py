@@ -5,7 +5,7 @@ from torch import Tensor
 
 from aebgpu.nn.layer import MomentLayer
 from aebgpu.nn.tape import Entry
-from aebgpu.ops import adf
+from aebgpu.ops.pbp import adf
 
 _CHUNK = 2**24  # elements of per-row gradients held at once
 

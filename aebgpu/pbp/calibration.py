@@ -10,7 +10,7 @@ from torch import Tensor
 
 from aebgpu.kernels.constants import MAX_ERROR
 from aebgpu.kernels.stack import Rows, Visits
-from aebgpu.ops.predict import predict
+from aebgpu.ops.pbp.predict import predict
 from aebgpu.pbp import arrays
 from aebgpu.pbp.categorical import class_log_probs
 from aebgpu.pbp.mixture import NODE_WEIGHTS, NODES

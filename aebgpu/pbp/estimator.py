@@ -18,7 +18,7 @@ from torch import Tensor
 
 from aebgpu.kernels.stack import Likelihood, Shape
 from aebgpu.ops import backend
-from aebgpu.ops.predict import predict_all
+from aebgpu.ops.pbp.predict import predict_all
 from aebgpu.pbp import arrays, fitting, storage
 from aebgpu.pbp.arrays import Array, Table
 from aebgpu.pbp.checkpoint import Checkpoint

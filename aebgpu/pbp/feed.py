@@ -14,7 +14,7 @@ import torch
 
 from aebgpu.kernels.constants import MAX_ERROR, MAX_INPUT
 from aebgpu.kernels.stack import Rows
-from aebgpu.ops.order import scramble
+from aebgpu.ops.pbp.order import scramble
 from aebgpu.pbp import arrays
 from aebgpu.pbp.data import Block, Data
 from aebgpu.pbp.posterior import Posterior

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from aebgpu.ops import network
-from aebgpu.ops.predict import predict_all
+from aebgpu.ops.pbp import network
+from aebgpu.ops.pbp.predict import predict_all
 from aebgpu.pbp import arrays
 from aebgpu.pbp.categorical import class_log_probs
 from aebgpu.pbp.mixture import seeded_generator

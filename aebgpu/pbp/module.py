@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from aebgpu import nn
-from aebgpu.ops.scale import whitened
+from aebgpu.ops.pbp.scale import whitened
 from aebgpu.pbp.posterior import Posterior
 
 

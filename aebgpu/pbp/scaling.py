@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from aebgpu.ops.scale import scale, whitened
+from aebgpu.ops.pbp.scale import scale, whitened
 from aebgpu.pbp import arrays
 from aebgpu.pbp.data import Data
 from aebgpu.pbp.settings import Settings

@@ -10,9 +10,9 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from aebgpu.kernels.stack import Stack, Visits, upload
-from aebgpu.ops.minibatch import minibatch
-from aebgpu.ops.refine import refine
-from aebgpu.ops.sweep import sweep
+from aebgpu.ops.pbp.minibatch import minibatch
+from aebgpu.ops.pbp.refine import refine
+from aebgpu.ops.pbp.sweep import sweep
 from aebgpu.pbp.calibration import calibrate
 from aebgpu.pbp.data import Data
 from aebgpu.pbp.feed import Feed

@@ -7,7 +7,7 @@ from aebgpu.kernels.cpu.jit import device_function
 
 @device_function
 def absorb_precision(a: float, b: float, var: float, error: float, guarded: bool) -> tuple[float, float]:
-    """`ops.adf.absorb_precision`, with square roots in place of its logarithms."""
+    """`ops.pbp.adf.absorb_precision`, with square roots in place of its logarithms."""
     noise0, noise1, noise2 = b / (a - 1), b / a, b / (a + 1)
     t0, t1, t2 = var + noise0, var + noise1, var + noise2
     h1, h2 = noise0 / a, noise2 / a

@@ -102,7 +102,7 @@ def differentiate(
 
 @device_function
 def repeats(weight: Any, outputs: int, var: Any, curvature: Any) -> Any:
-    """`ops.likelihoods.repeats` and its inverse. Deltas take the first, so their squares need the second."""
+    """`ops.pbp.likelihoods.repeats` and its inverse. Deltas take the first, so their squares need the second."""
     explained = splat(0)
     for at in range(0, outputs * LANES, LANES):
         explained = maximum(explained, load(var + at) * load(curvature + at))

@@ -4,7 +4,7 @@ struct Gamma {
 
     __device__ float variance() const { return float(b) / float(a - 1); }
 
-    // ops.adf.absorb_precision, with square roots in place of its logarithms.
+    // ops.pbp.adf.absorb_precision, with square roots in place of its logarithms.
     __device__ void absorb(float var, float error, bool guarded) {
         const float shape = a, rate = b, per_a = 1 / shape, per_next = 1 / (shape + 1), noise = variance();
         const float t0 = var + noise, t1 = var + rate * per_a, t2 = var + rate * per_next;

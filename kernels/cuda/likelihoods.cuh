@@ -77,7 +77,7 @@ __device__ __forceinline__ void differentiate(const float* y, const float* noise
     }
 }
 
-// ops.likelihoods.repeats
+// ops.pbp.likelihoods.repeats
 template <int OUTPUTS>
 __device__ __forceinline__ float repeats(float weight, const Moments* out, const Bend* bends) {
     float explained = 0;

@@ -1,4 +1,4 @@
-"""The later phases of a minibatch step, which `ops/minibatch.py` and `ops/adf.py` define.
+"""The later phases of a minibatch step, which `ops/pbp/minibatch.py` and `ops/pbp/adf.py` define.
 
 Sum the rows' slopes and curvatures for each weight, propose a step, measure its gain on the rows, and apply a share.
 """
@@ -27,7 +27,7 @@ def _sum_products(
     mean: tl.tensor, deltas: tl.tensor, inputs: tl.tensor, has_unit: tl.tensor, has_feature: tl.tensor,
     inverses: tl.tensor, tiles: tl.tensor, LAYER: tl.constexpr, PLAN: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
-    """`ops.network.weight_sums`, over `tiles` of rows. `deltas` and `inputs` point into the first row's record."""
+    """`ops.pbp.network.weight_sums`, over `tiles` of rows. `deltas` and `inputs` point into the first row's record."""
     row = tl.arange(0, ROWS) * PLAN.record
     slope, curvature = tl.zeros_like(mean), tl.zeros_like(mean)
     through_var, cross, square = tl.zeros_like(mean), tl.zeros_like(mean), tl.zeros_like(mean)

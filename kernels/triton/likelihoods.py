@@ -1,4 +1,4 @@
-"""Device functions for the likelihoods of `ops/likelihoods.py`, on tiles of (rows, outputs).
+"""Device functions for the likelihoods of `ops/pbp/likelihoods.py`, on tiles of (rows, outputs).
 
 Each returns the slope and the curvature of log Z by every output's mean, and ∂log Z/∂log(noise variance) in the first
 columns. Column k of `y` and `noise` belongs to target k modulo the number of targets.

@@ -1,4 +1,4 @@
-"""Device functions that take a tile of rows through one layer, forward or back. `ops/network.py` defines them.
+"""Device functions that take a tile of rows through one layer, forward or back. `ops/pbp/network.py` defines them.
 
 Tiles are (units, rows): with the weights on the left of each product, a few rows fill Hopper's tensor cores.
 `weights` points to a network's planes of means and variances, and `records` (1, rows) to each row's record.

@@ -1,4 +1,4 @@
-"""Device functions that read one row of `Visits.table`. `ops/order.py` defines the order."""
+"""Device functions that read one row of `Visits.table`. `ops/pbp/order.py` defines the order."""
 
 import triton
 import triton.language as tl

@@ -43,7 +43,7 @@ class Workspace(NamedTuple):
     sums: Tensor
     """The totals of the parts (networks, 2, plane) and then of the tallies (networks, 2, columns), flat."""
     gains: Tensor
-    """(networks, 2): the `rise` and `bend` of `ops.adf.damping`."""
+    """(networks, 2): the `rise` and `bend` of `ops.pbp.adf.damping`."""
 
 
 def allocate(plan: Plan, networks: int, capacity: int, device: torch.device) -> Workspace:

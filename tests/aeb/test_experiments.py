@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from bench import regularisers, tasks
+from bench.accuracy import regularisers, tasks
 
 
 @pytest.mark.parametrize("method", [regularisers.NONE, regularisers.WEIGHT_DECAY, regularisers.PRIOR])

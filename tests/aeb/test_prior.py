@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import aebgpu
 from aebgpu import MatrixNormalPrior
-from aebgpu.ops.lowrank import dense
+from aebgpu.ops.linalg.lowrank import dense
 from tests import densekron
 from tests.densekron import error
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from bench import rival_methods, rival_networks
+from bench.accuracy import rival_methods, rival_networks
 
 
 @pytest.mark.parametrize("name", [name for name in rival_methods.RIVALS if name not in ("BP 2", "BP 3")])

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from aebgpu import PBPRegressor, datasets
-from bench import published, splits, uci
+from bench.accuracy import published, splits, uci
 
 
 def test_each_split_is_scored_by_its_own_model():

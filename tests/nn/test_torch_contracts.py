@@ -8,7 +8,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 from aebgpu import nn, optim
-from bench.layers import eager_layer, kept_bytes
+from bench.speed.layers import eager_layer, kept_bytes
 from tests.nn.checks import gaussian, relative_error, scrambled, seeded  # noqa: F401
 
 

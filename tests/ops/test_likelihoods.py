@@ -5,7 +5,7 @@ import torch
 from torch.distributions import Normal
 
 from aebgpu.kernels import constants
-from aebgpu.ops import adf, likelihoods
+from aebgpu.ops.pbp import adf, likelihoods
 
 MEAN = torch.tensor([[-3.0, 0.2], [0.4, -1.0], [2.0, 1.0]], dtype=torch.float64)
 VAR = torch.tensor([[0.1, 0.02], [1.5, 0.1], [0.01, 0.05]], dtype=torch.float64)

@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 
 from aebgpu.kernels.stack import Visits
-from aebgpu.ops import minibatch, network, predict
+from aebgpu.ops.pbp import minibatch, network, predict
 from tests.networks import ODD_SHAPES, assert_same_state, name, problem, shapes
 
 BACKENDS = ["numba", "triton"]

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 from scipy.stats import chisquare
 
 from aebgpu.kernels.stack import Rows
-from aebgpu.ops.order import row_order
+from aebgpu.ops.pbp.order import row_order
 
 
 def order(count, seed, turn, first=0, spare=0):

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from aebgpu.ops import scale
+from aebgpu.ops.pbp import scale
 from tests.tritonaot import compile_launches
 
 

@@ -8,8 +8,8 @@ from hypothesis import given
 from aebgpu.kernels.cuda import runtime
 from aebgpu.kernels.cuda import sweep as cuda_sweep
 from aebgpu.kernels.stack import Likelihood, Rows, Shape, Stack, Visits
-from aebgpu.ops import refine, sweep
-from aebgpu.ops.predict import predict
+from aebgpu.ops.pbp import refine, sweep
+from aebgpu.ops.pbp.predict import predict
 from tests.networks import ODD_SHAPES, assert_same_state, name, problem, shapes
 
 

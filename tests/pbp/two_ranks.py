@@ -12,7 +12,7 @@ sys.path.insert(0, str(Path(__file__).parents[2]))
 
 from aebgpu import PBPClassifier, PBPRegressor
 from aebgpu.kernels.stack import Visits
-from aebgpu.ops.minibatch import minibatch
+from aebgpu.ops.pbp.minibatch import minibatch
 from aebgpu.pbp import feed
 from tests import networks
 

@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 
 from aebgpu import linalg
 from aebgpu.kernels.cuda import jacobi, runtime
-from aebgpu.ops import eigh
-from bench.eigh import SPECTRA, errors, with_spectrum
+from aebgpu.ops.linalg import eigh
+from bench.speed.eigh import SPECTRA, errors, with_spectrum
 from tests import densekron, hostcuda
 
 

@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from aebgpu import linalg
-from aebgpu.ops.lowrank import dense
+from aebgpu.ops.linalg.lowrank import dense
 from tests import densekron, tritonaot
 
 

@@ -10,7 +10,7 @@ import torch
 
 from aebgpu.kernels.stack import Likelihood, Shape, Stack, Visits
 from aebgpu.kernels.triton.graphs import Repeater
-from aebgpu.ops import minibatch, predict
+from aebgpu.ops.pbp import minibatch, predict
 from tests.networks import ODD_SHAPES, assert_same_state, name, problem
 from tests.tritonaot import SHARED_MEMORY_LIMITS, compile_launches
 

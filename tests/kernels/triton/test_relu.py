@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from aebgpu.ops.relu import relu
+from aebgpu.ops.layers.relu import relu
 from tests.nn.checks import assert_as_accurate, gaussian, seeded  # noqa: F401
 from tests.tritonaot import compile_launches
 

@@ -14,8 +14,8 @@ from sklearn.tree import DecisionTreeRegressor
 from torch import Tensor
 from torch.distributions import Normal
 
-from bench import rival_networks as networks
-from bench.rival_networks import Examples
+from bench.accuracy import rival_networks as networks
+from bench.accuracy.rival_networks import Examples
 
 GP_STEPS = 500
 BOOSTING_STAGES = 500

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from aebgpu.ops import adf, backend
+from aebgpu.ops import backend
+from aebgpu.ops.pbp import adf
 
 KERNELS: backend.Kernels = {"cuda": (torch.float32,), "numba": (torch.float32,)}
 

@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 from torch import nn
 
 from aebgpu import datasets
-from bench.regularisers import METHODS, Dropout, Experiment, summary
+from bench.accuracy.regularisers import METHODS, Dropout, Experiment, summary
 from bench.report import Cell, Table
 
 SIZES = (60, 120, 300, 600, 1_200, 3_000, 6_000, 12_000, 20_000, 30_000, 60_000)

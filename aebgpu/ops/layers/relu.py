@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from aebgpu.ops import moments
-from aebgpu.ops.layer_support import refuse_double_backward, register, uses_triton
+from aebgpu.ops.layers.layer_support import refuse_double_backward, register, uses_triton
 
 _BLOCK = 2**15  # elements for each thread
 

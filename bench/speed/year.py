@@ -15,9 +15,10 @@ import torch
 from aebgpu import PBPRegressor, datasets
 from aebgpu.cli.metrics import regression_scores
 from aebgpu.pbp import training
-from bench import authors, step, synthetic
+from bench import synthetic
 from bench.memory import peak_megabytes
 from bench.report import Cell, Table
+from bench.speed import authors, step
 from bench.timing import seconds, seconds_once
 
 FEATURES, WIDTH, TEST_ROWS = 90, 100, 51_630

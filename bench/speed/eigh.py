@@ -10,7 +10,7 @@ from torch import Tensor
 
 from aebgpu import linalg
 from aebgpu.kernels.cuda import cusolver
-from aebgpu.ops.eigh import uses_kernel
+from aebgpu.ops.linalg.eigh import uses_kernel
 from bench.report import Cell, Table
 from bench.timing import seconds
 

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 
 from aebgpu import PBPRegressor, datasets
-from bench import cubic, published, splits
+from bench.accuracy import cubic, published, splits
+from bench.accuracy.splits import Result, mean_and_error, measure
 from bench.report import Cell, Table
-from bench.splits import Result, mean_and_error, measure
 
 Results = dict[str, Result]
 
@@ -40,7 +40,7 @@ def run(options: argparse.Namespace) -> list[Table]:
         cubic.table(options.device, options.figures),
     ]
     if options.rivals:
-        from bench import rivals  # needs GPyTorch and NGBoost
+        from bench.accuracy import rivals  # needs GPyTorch and NGBoost
 
         tables += rivals.run(options)
     return tables

@@ -6,7 +6,7 @@ import torch
 from sklearn.datasets import load_digits
 from torch import Tensor, nn
 
-from bench.regularisers import PRIOR, WEIGHT_DECAY, Dropout, Experiment, summary
+from bench.accuracy.regularisers import PRIOR, WEIGHT_DECAY, Dropout, Experiment, summary
 from bench.report import Cell, Table
 
 ROWS = 100

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from matplotlib.figure import Figure
 
+from bench.accuracy.splits import ESTIMATORS
 from bench.report import Cell, Table
-from bench.splits import ESTIMATORS
 
 FIGURE = "cubic.png"
 

@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 
 from aebgpu.kernels.stack import Rows, Stack, Visits
-from aebgpu.ops import backend, network
-from aebgpu.ops.order import row_order
+from aebgpu.ops import backend
+from aebgpu.ops.pbp import network
+from aebgpu.ops.pbp.order import row_order
 
 KERNELS: backend.Kernels = {"triton": (torch.float32,), "numba": (torch.float32,)}
 

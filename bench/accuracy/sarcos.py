@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from torch import Tensor, nn
 
 from aebgpu import datasets
-from bench.regularisers import METHODS, Dropout, Experiment, Outcome, summary
+from bench.accuracy.regularisers import METHODS, Dropout, Experiment, Outcome, summary
 from bench.report import Cell, Table
 
 TRAINING_ROWS = 40_035  # once the test rows are taken out

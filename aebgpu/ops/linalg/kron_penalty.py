@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from aebgpu.ops import backend
-from aebgpu.ops.lowrank import LowRank, Precision, dense, parts, times
+from aebgpu.ops.linalg.lowrank import LowRank, Precision, dense, parts, times
 
 KERNELS: backend.Kernels = {"triton": (torch.float32, torch.float64)}
 

@@ -11,7 +11,7 @@ import torch
 
 from aebgpu import PBPRegressor, datasets
 from aebgpu.cli.metrics import regression_scores
-from bench import splits
+from bench.accuracy import splits
 from bench.report import Cell, Table
 
 VARIANTS: dict[str, dict[str, Any]] = {

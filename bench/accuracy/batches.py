@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from aebgpu import PBPRegressor, datasets
-from bench import splits
+from bench.accuracy import splits
 from bench.report import Cell, Table
 
 SETS = ("protein", "naval", "kin8nm", "power", "year_subset")

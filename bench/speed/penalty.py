@@ -13,10 +13,10 @@ from torch import Tensor, nn
 
 from aebgpu import MatrixNormalPrior
 from aebgpu.kernels.cuda import cusolver
-from aebgpu.ops.kron_penalty import definition
-from bench import mnist, sarcos
+from aebgpu.ops.linalg.kron_penalty import definition
+from bench.accuracy import mnist, sarcos
 from bench.report import Cell, Table
-from bench.resnet import resnet18
+from bench.speed.resnet import resnet18
 from bench.timing import seconds, seconds_once
 
 Row = dict[str, Cell]

@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 
 from aebgpu.kernels.stack import Combine, Shape, Stack, Visits
-from aebgpu.ops import adf, backend, network
-from aebgpu.ops.order import row_order
+from aebgpu.ops import backend
+from aebgpu.ops.pbp import adf, network
+from aebgpu.ops.pbp.order import row_order
 
 KERNELS: backend.Kernels = {"triton": (torch.float32,), "numba": (torch.float32,)}
 

@@ -8,8 +8,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from aebgpu.kernels.stack import Likelihood, Rows, Shape, Stack, Visits
-from aebgpu.ops import adf, likelihoods, minibatch, moments, network
-from aebgpu.ops.order import row_order
+from aebgpu.ops import moments
+from aebgpu.ops.pbp import adf, likelihoods, minibatch, network
+from aebgpu.ops.pbp.order import row_order
 from bench.report import Cell, Table
 from bench.timing import graphed, seconds
 
@@ -69,7 +70,7 @@ def _compare(shape: Shape, steps: int, device: torch.device) -> dict[str, Cell]:
 
 
 class CompiledMinibatch:
-    """Stands in for `ops.minibatch` in a fit of one network, and takes its full steps under `torch.compile`."""
+    """Stands in for `ops.pbp.minibatch` in a fit of one network, and takes its full steps under `torch.compile`."""
 
     def __init__(self) -> None:
         self._compiled = torch.compile(_torch_step, fullgraph=True, dynamic=False)

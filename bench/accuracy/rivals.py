@@ -10,9 +10,9 @@ import numpy as np
 import torch
 
 from aebgpu import datasets
-from bench import splits
+from bench.accuracy import splits
+from bench.accuracy.rival_methods import NETWORK_TRAINING, RIVALS
 from bench.report import Cell, Table
-from bench.rival_methods import NETWORK_TRAINING, RIVALS
 
 DEFAULT_SPLITS = 4
 _MOST_WORKERS = 8

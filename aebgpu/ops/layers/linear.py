@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from aebgpu.ops import moments
-from aebgpu.ops.layer_support import refuse_double_backward, register, uses_triton
-from aebgpu.ops.products import autocast_dtype, kernel_products, torch_products
-from aebgpu.ops.relu import in_blocks, relu_backward_definition, relu_definition
+from aebgpu.ops.layers.layer_support import refuse_double_backward, register, uses_triton
+from aebgpu.ops.layers.products import autocast_dtype, kernel_products, torch_products
+from aebgpu.ops.layers.relu import in_blocks, relu_backward_definition, relu_definition
 
 
 def linear(

@@ -7,7 +7,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from aebgpu.kernels.stack import Rows, Shape, Stack
-from aebgpu.ops import likelihoods, moments
+from aebgpu.ops import moments
+from aebgpu.ops.pbp import likelihoods
 
 
 class Layer(NamedTuple):

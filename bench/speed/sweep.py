@@ -10,9 +10,10 @@ from threadpoolctl import threadpool_limits
 
 from aebgpu import PBPRegressor
 from aebgpu.kernels.stack import Rows, Stack, Visits
-from aebgpu.ops.sweep import sweep
-from bench import authors, synthetic
+from aebgpu.ops.pbp.sweep import sweep
+from bench import synthetic
 from bench.report import Cell, Table
+from bench.speed import authors
 from bench.timing import seconds, seconds_once
 
 SHAPES = (13, 50, 1), (9, 100, 1), (90, 100, 1), (13, 50, 50, 1), (90, 100, 100, 1), (90, 100, 100, 100, 100, 1)

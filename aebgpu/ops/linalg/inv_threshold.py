@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from aebgpu.kernels.cuda import jacobi
-from aebgpu.ops.eigh import eigh, library_eigh, route
-from aebgpu.ops.lowrank import LowRank
+from aebgpu.ops.linalg.eigh import eigh, library_eigh, route
+from aebgpu.ops.linalg.lowrank import LowRank
 
 Bounds = tuple[float, float]
 

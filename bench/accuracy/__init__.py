@@ -1,0 +1,3 @@
+"""Benchmarks of accuracy and calibration."""
+
+NAMES = ("uci", "rivals", "recipe", "batches", "classes", "mnist", "sarcos", "tasks")
