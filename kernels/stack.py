@@ -1,6 +1,5 @@
 """What every PBP kernel works on: a stack of networks of one shape, and the rows that each of them visits."""
 
-import enum
 import functools
 import itertools
 from collections.abc import Callable, Sequence
@@ -13,21 +12,30 @@ Combine = Callable[[Tensor], None] | None
 """Adds to a tensor, in place, those of the processes that hold the other rows."""
 
 
-class Likelihood(enum.IntEnum):
-    GAUSSIAN = 0
-    """One output a target."""
-    HETEROSCEDASTIC = 1
-    """The targets' means, then the logarithms of their noise variances relative to the base noise."""
-    PROBIT = 2
-    """One output; the target is 0 or 1."""
-    SOFTMAX = 3
-    """One output a class; the target is the class's index."""
+class LikelihoodKind(NamedTuple):
+    """All that the kernels know of a likelihood."""
+
+    name: str
+    """That of its function in the definitions and in each kernel language."""
+    outputs_per_noise: int = 0
+    """If zero, there is no noise and one target. Otherwise each target has a noise, and this many outputs."""
+
+
+GAUSSIAN = LikelihoodKind("gaussian", outputs_per_noise=1)
+"""One output a target."""
+HETEROSCEDASTIC = LikelihoodKind("heteroscedastic", outputs_per_noise=2)
+"""The targets' means, then the logarithms of their noise variances relative to the base noise."""
+PROBIT = LikelihoodKind("probit")
+"""One output; the target is 0 or 1."""
+SOFTMAX = LikelihoodKind("softmax")
+"""One output a class; the target is the class's index."""
+KINDS = GAUSSIAN, HETEROSCEDASTIC, PROBIT, SOFTMAX
 
 
 class Shape(NamedTuple):
     sizes: tuple[int, ...]
     """Inputs, the units of each hidden layer, outputs."""
-    likelihood: Likelihood
+    likelihood: LikelihoodKind
 
     @property
     def layer_weights(self) -> list[int]:
@@ -40,8 +48,8 @@ class Shape(NamedTuple):
     @property
     def noises(self) -> int:
         """How many noise posteriors a network has."""
-        outputs = self.sizes[-1]
-        return {Likelihood.GAUSSIAN: outputs, Likelihood.HETEROSCEDASTIC: outputs // 2}.get(self.likelihood, 0)
+        outputs_per_noise = self.likelihood.outputs_per_noise
+        return self.sizes[-1] // outputs_per_noise if outputs_per_noise else 0
 
     @property
     def targets(self) -> int:

@@ -3,26 +3,36 @@
 import torch
 from hypothesis import strategies as st
 
-from aebgpu.kernels.stack import Likelihood, Rows, Shape, Stack, Visits
+from aebgpu.kernels.stack import (
+    GAUSSIAN,
+    HETEROSCEDASTIC,
+    KINDS,
+    PROBIT,
+    SOFTMAX,
+    Rows,
+    Shape,
+    Stack,
+    Visits,
+)
 
 ODD_SHAPES = [
-    Shape((5, 7, 1), Likelihood.GAUSSIAN),
-    Shape((33, 16, 19, 3), Likelihood.GAUSSIAN),
-    Shape((15, 31, 4), Likelihood.HETEROSCEDASTIC),
-    Shape((1, 3, 1, 2, 1), Likelihood.PROBIT),
-    Shape((16, 47, 17, 5), Likelihood.SOFTMAX),
+    Shape((5, 7, 1), GAUSSIAN),
+    Shape((33, 16, 19, 3), GAUSSIAN),
+    Shape((15, 31, 4), HETEROSCEDASTIC),
+    Shape((1, 3, 1, 2, 1), PROBIT),
+    Shape((16, 47, 17, 5), SOFTMAX),
 ]
 
 
 def name(shape):
-    return f"{'-'.join(map(str, shape.sizes))}-{shape.likelihood.name.lower()}"
+    return f"{'-'.join(map(str, shape.sizes))}-{shape.likelihood.name}"
 
 
 @st.composite
 def shapes(draw):
-    likelihood = draw(st.sampled_from(list(Likelihood)))
+    likelihood = draw(st.sampled_from(KINDS))
     some = draw(st.integers(1, 9))
-    outputs = {Likelihood.PROBIT: 1, Likelihood.HETEROSCEDASTIC: 2 * some, Likelihood.SOFTMAX: some + 2}
+    outputs = {PROBIT: 1, HETEROSCEDASTIC: 2 * some, SOFTMAX: some + 2}
     sizes = draw(st.lists(st.integers(1, 40), min_size=2, max_size=4))
     return Shape((*sizes, outputs.get(likelihood, some)), likelihood)
 

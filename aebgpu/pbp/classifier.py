@@ -10,7 +10,7 @@ from sklearn.metrics import accuracy_score
 from sklearn.utils import assert_all_finite, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 
-from aebgpu.kernels.stack import Likelihood
+from aebgpu.kernels.stack import PROBIT, SOFTMAX, LikelihoodKind
 from aebgpu.pbp import arrays
 from aebgpu.pbp.arrays import Array
 from aebgpu.pbp.categorical import Categorical
@@ -70,7 +70,7 @@ class PBPClassifier(ClassifierMixin, PBPEstimator):
             check_classification_targets(labels.astype(np.float64, copy=False))
         return labels
 
-    def _encode(self, y: Any, fresh: bool, ranks: Ranks, **options: Any) -> tuple[Array, int, Likelihood]:
+    def _encode(self, y: Any, fresh: bool, ranks: Ranks, **options: Any) -> tuple[Array, int, LikelihoodKind]:
         present, codes = ranks.attempt(lambda: _unique(y))
         all_present = _unique(np.concatenate(ranks.gather(present)))[0]
         classes = options.get("classes")
@@ -95,7 +95,7 @@ class PBPClassifier(ClassifierMixin, PBPEstimator):
         if len(places) < 2:
             raise ValueError(f"y has only one class, {list(places)}. A classifier needs rows of at least two.")
         encoded = np.array([places[label] for label in present.tolist()], np.float32)[codes]
-        return (encoded, 1, Likelihood.PROBIT) if len(places) == 2 else (encoded, len(places), Likelihood.SOFTMAX)
+        return (encoded, 1, PROBIT) if len(places) == 2 else (encoded, len(places), SOFTMAX)
 
     def _describe(self) -> dict[str, Any]:
         classes = self.classes_

@@ -16,7 +16,7 @@ from sklearn.utils import check_random_state
 from sklearn.utils.validation import validate_data
 from torch import Tensor
 
-from aebgpu.kernels.stack import Likelihood, Shape
+from aebgpu.kernels.stack import LikelihoodKind, Shape
 from aebgpu.ops import backend
 from aebgpu.ops.pbp.predict import predict_all
 from aebgpu.pbp import arrays, fitting, storage
@@ -92,7 +92,7 @@ class PBPEstimator(BaseEstimator):
         """`y` as an array, checked as far as this rank alone can."""
         raise NotImplementedError
 
-    def _encode(self, y: Array, fresh: bool, ranks: Ranks, **options: Any) -> tuple[Array, int, Likelihood]:
+    def _encode(self, y: Array, fresh: bool, ranks: Ranks, **options: Any) -> tuple[Array, int, LikelihoodKind]:
         """The targets as numbers, the number of outputs and the likelihood."""
         raise NotImplementedError
 

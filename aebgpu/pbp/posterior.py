@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from aebgpu.kernels.constants import MAX_LOG_NOISE
-from aebgpu.kernels.stack import Likelihood, Shape, Stack
+from aebgpu.kernels.stack import HETEROSCEDASTIC, Shape, Stack
 from aebgpu.pbp.modes import ordinary_tensors
 from aebgpu.pbp.scaling import Scaling, Statistics
 from aebgpu.pbp.settings import Settings
@@ -95,7 +95,7 @@ class Posterior:
         for what, before, now in (
             ("hidden_layer_sizes", self.shape.sizes[1:-1], shape.sizes[1:-1]),
             ("number of targets", self.shape.targets, shape.targets),
-            ("likelihood", self.shape.likelihood.name.lower(), shape.likelihood.name.lower()),
+            ("likelihood", self.shape.likelihood.name, shape.likelihood.name),
             ("n_estimators", len(self.mean), settings.n_estimators),
             ("refine_prior", self.factors.numel() > 0, settings.refine_prior),
         ):
@@ -154,7 +154,7 @@ def prior_precision(factors: Tensor, settings: Settings) -> Tensor | float:
 
 def log_noise_weights(shape: Shape, flat: Tensor) -> Tensor:
     """A view of the weights of the outputs that give the log noise. Other likelihoods have none."""
-    outputs = shape.noises if shape.likelihood == Likelihood.HETEROSCEDASTIC else 0
+    outputs = shape.noises if shape.likelihood == HETEROSCEDASTIC else 0
     return flat[..., shape.weights - outputs * (shape.sizes[-2] + 1) :]
 
 
@@ -167,7 +167,7 @@ def base_noise(noise: Tensor) -> Tensor:
 def row_noise(stack: Stack, out_mean: Tensor) -> Tensor:
     """The noise variances (members, rows or 1, noises) for the means of the outputs (members, rows, outputs)."""
     noise = base_noise(stack.noise).to(out_mean.dtype)[:, None]
-    if stack.shape.likelihood == Likelihood.HETEROSCEDASTIC:
+    if stack.shape.likelihood == HETEROSCEDASTIC:
         return noise * out_mean[..., stack.shape.noises :].clamp(-MAX_LOG_NOISE, MAX_LOG_NOISE).exp()
     return noise
 

@@ -8,7 +8,7 @@ import torch
 from sklearn.base import RegressorMixin
 from sklearn.metrics import r2_score
 
-from aebgpu.kernels.stack import Likelihood
+from aebgpu.kernels.stack import GAUSSIAN, HETEROSCEDASTIC, LikelihoodKind
 from aebgpu.pbp import arrays
 from aebgpu.pbp.arrays import Array
 from aebgpu.pbp.estimator import PBPEstimator
@@ -88,13 +88,11 @@ class PBPRegressor(RegressorMixin, PBPEstimator):
         flag("heteroscedastic", self.heteroscedastic)
         return arrays.as_array(y, "y", (1, 2))
 
-    def _encode(self, y: Array, fresh: bool, ranks: Ranks, **options: Any) -> tuple[Array, int, Likelihood]:
+    def _encode(self, y: Array, fresh: bool, ranks: Ranks, **options: Any) -> tuple[Array, int, LikelihoodKind]:
         if fresh:
             self._flat = y.ndim == 1
         targets = int(np.prod(y.shape[1:]))
-        return (
-            (y, 2 * targets, Likelihood.HETEROSCEDASTIC) if self.heteroscedastic else (y, targets, Likelihood.GAUSSIAN)
-        )
+        return (y, 2 * targets, HETEROSCEDASTIC) if self.heteroscedastic else (y, targets, GAUSSIAN)
 
     def _is_flat(self) -> bool:
         return self._flat

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from aebgpu.files import replacing
-from aebgpu.kernels.stack import Likelihood, Shape
+from aebgpu.kernels.stack import KINDS, Shape
 from aebgpu.pbp.posterior import Posterior
 from aebgpu.pbp.scaling import Scaling, Statistics
 
@@ -37,7 +37,7 @@ def write(path: FilePath, contents: Contents) -> None:
     numbers = {name: value for name, value in entries.items() if isinstance(value, int | float)}
     header = {
         "sizes": posterior.shape.sizes,
-        "likelihood": posterior.shape.likelihood.name.lower(),
+        "likelihood": posterior.shape.likelihood.name,
         "numbers": numbers,
         "description": contents.description,
     }
@@ -80,7 +80,7 @@ def _parse(header: dict[str, Any], tensors: dict[str, Tensor]) -> Contents:
         return {name.removeprefix(prefix): value for name, value in entries if name.startswith(prefix)}
 
     posterior = Posterior(
-        shape=Shape(tuple(header["sizes"]), Likelihood[header["likelihood"].upper()]),
+        shape=Shape(tuple(header["sizes"]), {kind.name: kind for kind in KINDS}[header["likelihood"]]),
         scaling=Scaling(**section("scaling.")),
         seen=Statistics(**section("seen.")),
         **section("posterior."),

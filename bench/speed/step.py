@@ -7,7 +7,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from aebgpu.kernels.stack import Likelihood, Rows, Shape, Stack, Visits
+from aebgpu.kernels.stack import (
+    GAUSSIAN,
+    Rows,
+    Shape,
+    Stack,
+    Visits,
+)
 from aebgpu.ops import moments
 from aebgpu.ops.pbp import adf, likelihoods, minibatch, network
 from aebgpu.ops.pbp.order import row_order
@@ -31,7 +37,7 @@ def step_table(device: torch.device) -> Table:
         f"time of {steps} steps over their number, once all three agree on the first. Torch is given the order of the "
         f"rows, which aebgpu computes. Ratios above one are in our favour. {rivals}"
     )
-    rows = [_compare(Shape(sizes, Likelihood.GAUSSIAN), steps, device) for sizes in _SIZES]
+    rows = [_compare(Shape(sizes, GAUSSIAN), steps, device) for sizes in _SIZES]
     return Table(f"One minibatch step of {BATCH:,} rows", method, rows)
 
 

@@ -10,9 +10,9 @@ from aebgpu.kernels.constants import LOG_NOISE_PULL, MAX_ERROR, MAX_LOG_NOISE
 from aebgpu.kernels.cpu.jit import device_function
 from aebgpu.kernels.cpu.moments import mills_ratio
 from aebgpu.kernels.cpu.simd import LANES, absolute, exp, load, maximum, minimum, splat, sqrt, store, where
-from aebgpu.kernels.stack import Likelihood
+from aebgpu.kernels.stack import KINDS
 
-GAUSSIAN, HETEROSCEDASTIC, PROBIT, SOFTMAX = map(int, Likelihood)
+GAUSSIAN, HETEROSCEDASTIC, PROBIT, SOFTMAX = range(len(KINDS))
 
 
 @device_function

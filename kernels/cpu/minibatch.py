@@ -14,7 +14,7 @@ from aebgpu.kernels.cpu.moments import rectify_backward
 from aebgpu.kernels.cpu.order import start_order
 from aebgpu.kernels.cpu.simd import LANES, load, maximum, padded, pointer, splat, store
 from aebgpu.kernels.cpu.slab import apply_weights, multiply
-from aebgpu.kernels.stack import Combine, Stack, Visits
+from aebgpu.kernels.stack import KINDS, Combine, Stack, Visits
 
 SUM, MEASURE, APPLY = 1, 2, 4
 STIFFNESS, INVERSE_REPEATS, EXTRAS = -2 * LANES, -LANES, 2 * LANES  # the rows' extras lie just before their slab
@@ -248,7 +248,7 @@ def minibatch(stack: Stack, visits: Visits, turn: int, bounds: Tensor, combine: 
     slots = networks if combine else min(networks, torch.get_num_threads())
     sizes = (2 * total["sums"] + 16 * (shape.noises // 8 + 1), 16, starts[-1])
     sums, gains, memory = (torch.empty(slots, size, dtype=torch.float32) for size in sizes)
-    arguments = plan, int(shape.likelihood), *stack[1:], visits.table, turn, sums, gains, memory, starts
+    arguments = plan, KINDS.index(shape.likelihood), *stack[1:], visits.table, turn, sums, gains, memory, starts
     work = shape.weights * int(batches.sum())
     if combine is None:
         return spread(_steps, slots, work, SUM | MEASURE | APPLY, bounds, *arguments)

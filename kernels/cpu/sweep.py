@@ -17,7 +17,7 @@ from aebgpu.kernels.cpu.likelihoods import GAUSSIAN, differentiate, repeats
 from aebgpu.kernels.cpu.moments import rectify, rectify_backward
 from aebgpu.kernels.cpu.order import row_at, start_order
 from aebgpu.kernels.cpu.simd import LANES, load, padded, pointer, splat, store, where
-from aebgpu.kernels.stack import Stack, Visits
+from aebgpu.kernels.stack import KINDS, Stack, Visits
 
 # A layer's units keep these fields, one vector of each for every LANES units.
 MEAN, VAR, Z, Z_VAR, Z_SQUARE, CDF, DENSITY, D_MEAN, D_VAR, FIELDS = range(0, 10 * LANES, LANES)
@@ -262,5 +262,5 @@ def _lay_out(sizes: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray, np.ndarray
 
 def sweep(stack: Stack, visits: Visits, turn: int, stops: Tensor, skipped: Tensor) -> None:
     shape, *state = stack
-    arguments = *_lay_out(shape.sizes), int(shape.likelihood), *state, visits.table, turn, stops, skipped
+    arguments = *_lay_out(shape.sizes), KINDS.index(shape.likelihood), *state, visits.table, turn, stops, skipped
     spread(_sweep_networks, len(stops), shape.weights * sum(stops.tolist()), *arguments)

@@ -10,7 +10,13 @@ from torch import Tensor
 
 from aebgpu.kernels import constants
 from aebgpu.kernels.cuda import runtime
-from aebgpu.kernels.stack import Likelihood, Shape, Stack, Visits, upload
+from aebgpu.kernels.stack import (
+    KINDS,
+    Shape,
+    Stack,
+    Visits,
+    upload,
+)
 
 _FILES = ("moments.cuh", "gamma.cuh", "order.cuh", "likelihoods.cuh", "layers.cuh", "sweep.cu")
 _FULL_WORKERS = 224  # with the noise's warp, the most threads that may each have 255 registers
@@ -69,8 +75,9 @@ def plan(shape: Shape, weighted: bool, shared_bytes: int) -> Plan:
 
     definitions = _define(
         **{name: getattr(constants, name) for name in ("MAX_ERROR", "MAX_LOG_NOISE", "LOG_NOISE_PULL", "MILLS")},
-        **{member.name: member for member in (*Likelihood, *Home)},
-        LIKELIHOOD=shape.likelihood,
+        **{member.name: member for member in Home},
+        **{kind.name.upper(): index for index, kind in enumerate(KINDS)},
+        LIKELIHOOD=KINDS.index(shape.likelihood),
         SIZES=shape.sizes,
         HIDDEN=len(hidden),
         NOISES=shape.noises,

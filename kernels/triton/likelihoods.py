@@ -8,13 +8,13 @@ import triton
 import triton.language as tl
 
 from aebgpu.kernels import constants
-from aebgpu.kernels.stack import Likelihood
+from aebgpu.kernels.stack import GAUSSIAN, HETEROSCEDASTIC, KINDS, PROBIT, SOFTMAX
 from aebgpu.kernels.triton.moments import mills_ratio
 
-_GAUSSIAN = tl.constexpr(Likelihood.GAUSSIAN.value)
-_HETEROSCEDASTIC = tl.constexpr(Likelihood.HETEROSCEDASTIC.value)
-_PROBIT = tl.constexpr(Likelihood.PROBIT.value)
-_SOFTMAX = tl.constexpr(Likelihood.SOFTMAX.value)
+_GAUSSIAN = tl.constexpr(KINDS.index(GAUSSIAN))
+_HETEROSCEDASTIC = tl.constexpr(KINDS.index(HETEROSCEDASTIC))
+_PROBIT = tl.constexpr(KINDS.index(PROBIT))
+_SOFTMAX = tl.constexpr(KINDS.index(SOFTMAX))
 _MAX_ERROR, _MAX_LOG_NOISE = tl.constexpr(constants.MAX_ERROR), tl.constexpr(constants.MAX_LOG_NOISE)
 _LOG_NOISE_PULL = tl.constexpr(constants.LOG_NOISE_PULL)
 

@@ -18,7 +18,7 @@ import torch
 import triton
 from torch import Tensor
 
-from aebgpu.kernels.stack import Shape, Stack
+from aebgpu.kernels.stack import KINDS, Shape, Stack
 from aebgpu.kernels.triton.tiles import count, padded
 
 _MOST_UNITS = 128  # in a tile of a pass over rows
@@ -108,7 +108,7 @@ def _lay_out(shape: Shape, precision: str) -> Plan:
         weights, source, planes, blocks = weights + width * depth, planes, planes + 4 * width, blocks + own_blocks
     return Plan(
         layers=tuple(layers),
-        likelihood=int(shape.likelihood),
+        likelihood=KINDS.index(shape.likelihood),
         noises=shape.noises,
         targets=shape.targets,
         columns=triton.next_power_of_2(shape.sizes[-1]),

@@ -7,7 +7,15 @@ from hypothesis import given
 
 from aebgpu.kernels.cuda import runtime
 from aebgpu.kernels.cuda import sweep as cuda_sweep
-from aebgpu.kernels.stack import Likelihood, Rows, Shape, Stack, Visits
+from aebgpu.kernels.stack import (
+    GAUSSIAN,
+    HETEROSCEDASTIC,
+    SOFTMAX,
+    Rows,
+    Shape,
+    Stack,
+    Visits,
+)
 from aebgpu.ops.pbp import refine, sweep
 from aebgpu.ops.pbp.predict import predict
 from tests.networks import ODD_SHAPES, assert_same_state, name, problem, shapes
@@ -54,7 +62,7 @@ def test_reproduces_the_authors_program(use_backend, sizes, backend, dtype, tole
             assert error <= tolerance, key
 
     noise, prior = tensor("initial_noise_gamma", torch.float64), tensor("initial_prior_gamma", torch.float64)
-    shape = Shape(sizes, Likelihood.GAUSSIAN)
+    shape = Shape(sizes, GAUSSIAN)
     stack = Stack(shape, tensor("initial_mean")[None], tensor("initial_var")[None], noise[None, None])
     x, y = tensor("x"), tensor("y")[:, None]
     skipped = torch.zeros(1, dtype=torch.int64, device=device)
@@ -91,10 +99,10 @@ def test_outliers_skip_the_same_updates(use_backend, backend):
 @pytest.mark.parametrize(
     ("shape", "shared_bytes", "homes"),
     [
-        (Shape((90, 100, 100, 100, 2), Likelihood.HETEROSCEDASTIC), 99_000, "REGISTERS REGISTERS GLOBAL REGISTERS"),
-        (Shape((300, 20, 120, 120, 1), Likelihood.GAUSSIAN), 99_000, "GLOBAL REGISTERS GLOBAL REGISTERS"),
-        (Shape((3, 500, 33), Likelihood.GAUSSIAN), 99_000, "SHARED GLOBAL"),
-        (Shape((9, 60, 8, 40), Likelihood.SOFTMAX), 256, "GLOBAL GLOBAL REGISTERS"),
+        (Shape((90, 100, 100, 100, 2), HETEROSCEDASTIC), 99_000, "REGISTERS REGISTERS GLOBAL REGISTERS"),
+        (Shape((300, 20, 120, 120, 1), GAUSSIAN), 99_000, "GLOBAL REGISTERS GLOBAL REGISTERS"),
+        (Shape((3, 500, 33), GAUSSIAN), 99_000, "SHARED GLOBAL"),
+        (Shape((9, 60, 8, 40), SOFTMAX), 256, "GLOBAL GLOBAL REGISTERS"),
     ],
     ids=lambda value: name(value) if isinstance(value, Shape) else "",
 )

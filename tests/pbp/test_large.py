@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from sklearn.base import clone
 
 from aebgpu import PBPClassifier, PBPRegressor, fit_many, load
-from aebgpu.kernels.stack import Likelihood, Shape
+from aebgpu.kernels.stack import GAUSSIAN, Shape
 from aebgpu.ops import backend
 from aebgpu.pbp import arrays, calibration, feed, training
 from aebgpu.pbp.ranks import Ranks
@@ -29,7 +29,7 @@ from aebgpu.pbp.schedule import step_bounds
     sweeping=st.booleans(),
 )
 def test_steps_cover_the_rows_once(batch_size, width, absorbed, count, sweeping):
-    bounds = step_bounds(Shape((20, width, 1), Likelihood.GAUSSIAN), 1.0, batch_size, absorbed, count, sweeping)
+    bounds = step_bounds(Shape((20, width, 1), GAUSSIAN), 1.0, batch_size, absorbed, count, sweeping)
     assert bounds[0] >= 0
     assert bounds[-1] == count
     assert ((np.diff(bounds) > 0) & (np.diff(bounds) <= (4096 if batch_size == "auto" else batch_size))).all()

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from aebgpu.kernels.constants import LOG_NOISE_PULL, MAX_ERROR, MAX_LOG_NOISE
-from aebgpu.kernels.stack import Likelihood
 
 Derivatives = tuple[Tensor, Tensor, Tensor]
 
@@ -57,12 +56,7 @@ def softmax(y: Tensor, mean: Tensor, var: Tensor, _noise: Tensor) -> Derivatives
     return (-p * scale).scatter(-1, true, first), curvature, y[:, :0]
 
 
-LIKELIHOODS = {
-    Likelihood.GAUSSIAN: gaussian,
-    Likelihood.HETEROSCEDASTIC: heteroscedastic,
-    Likelihood.PROBIT: probit,
-    Likelihood.SOFTMAX: softmax,
-}
+LIKELIHOODS = {function.__name__: function for function in (gaussian, heteroscedastic, probit, softmax)}
 
 
 def repeats(weight: Tensor, var: Tensor, curvature: Tensor) -> Tensor:

@@ -39,7 +39,8 @@ def observe(stack: Stack, index: int, rows: Rows, chosen: Tensor) -> Observation
     x, y, (a, b) = rows.x[chosen], rows.y[chosen], stack.noise[index].unbind(-1)
     weight = x.new_ones(len(x), 1) if rows.weight is None else rows.weight[chosen, None]
     mean, var, layers = forward(stack.shape, stack.mean[index], stack.var[index], x)
-    slope, curvature, d_noise = likelihoods.LIKELIHOODS[stack.shape.likelihood](y, mean, var, (b / (a - 1)).to(x.dtype))
+    differentiate = likelihoods.LIKELIHOODS[stack.shape.likelihood.name]
+    slope, curvature, d_noise = differentiate(y, mean, var, (b / (a - 1)).to(x.dtype))
     deltas = backward(layers, slope, 0.5 * (slope.square() - curvature))
     return Observation(
         layers, deltas, var, likelihoods.repeats(weight, var, curvature), weight.sum(), (weight * d_noise).sum(0)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from aebgpu.kernels.stack import Likelihood, Stack, Visits
+from aebgpu.kernels.stack import GAUSSIAN, Stack, Visits
 from aebgpu.ops import backend
 from aebgpu.ops.pbp import adf, network
 from aebgpu.ops.pbp.order import row_order
@@ -28,7 +28,7 @@ def definition(stack: Stack, visits: Visits, turn: int, stops: Tensor, skipped: 
                 mean, var, *network.weight_sums(seen.layers, seen.deltas, seen.repeats)
             )
             skipped[index] += invalid.sum()
-            if stack.shape.likelihood == Likelihood.GAUSSIAN and seen.total_weight == 1:
+            if stack.shape.likelihood == GAUSSIAN and seen.total_weight == 1:
                 error = seen.deltas[-1][0][0] * (seen.out_var[0] + b / (a - 1))  # as the likelihood clipped it
                 a[:], b[:] = adf.absorb_precision(a, b, seen.out_var[0], error)
             else:

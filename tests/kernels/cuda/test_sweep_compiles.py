@@ -1,12 +1,12 @@
 import pytest
 
 from aebgpu.kernels.cuda import refine, sweep
-from aebgpu.kernels.stack import Likelihood, Shape
+from aebgpu.kernels.stack import GAUSSIAN, HETEROSCEDASTIC, SOFTMAX, Shape
 from tests import hostcuda
 from tests.networks import ODD_SHAPES, name
 
 SHARED_BYTES = {80: 163 * 1024, 90: 227 * 1024}
-LARGE = [Shape((784, 400, 400, 10), Likelihood.SOFTMAX), Shape((60_000, 3000, 200), Likelihood.HETEROSCEDASTIC)]
+LARGE = [Shape((784, 400, 400, 10), SOFTMAX), Shape((60_000, 3000, 200), HETEROSCEDASTIC)]
 
 
 @pytest.mark.parametrize("architecture", hostcuda.ARCHITECTURES)
@@ -19,7 +19,7 @@ def test_sweep_fits_a_multiprocessor(shape, architecture):
 
 @pytest.mark.parametrize("sizes", [(13, 50, 1), (90, 100, 1), (90, 100, 100, 1), (90, 100, 100, 100, 100, 1)])
 def test_the_papers_networks_stay_on_the_chip(sizes):
-    plan = sweep.plan(Shape(sizes, Likelihood.GAUSSIAN), False, SHARED_BYTES[90])
+    plan = sweep.plan(Shape(sizes, GAUSSIAN), False, SHARED_BYTES[90])
     assert plan.global_floats == 0
     assert hostcuda.compile_for_gpu(plan.kernel, 90)["stack"] <= (0 if len(sizes) == 3 else 128)
 

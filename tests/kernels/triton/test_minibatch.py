@@ -8,20 +8,20 @@ from unittest import mock
 import pytest
 import torch
 
-from aebgpu.kernels.stack import Likelihood, Shape, Stack, Visits
+from aebgpu.kernels.stack import GAUSSIAN, HETEROSCEDASTIC, PROBIT, SOFTMAX, Shape, Stack, Visits
 from aebgpu.kernels.triton.graphs import Repeater
 from aebgpu.ops.pbp import minibatch, predict
 from tests.networks import ODD_SHAPES, assert_same_state, name, problem
 from tests.tritonaot import SHARED_MEMORY_LIMITS, compile_launches
 
 SMALL = ODD_SHAPES[0]
-YEAR = Shape((90, 100, 2), Likelihood.HETEROSCEDASTIC)
-WIDE = Shape((3, 130, 5), Likelihood.SOFTMAX)
+YEAR = Shape((90, 100, 2), HETEROSCEDASTIC)
+WIDE = Shape((3, 130, 5), SOFTMAX)
 LARGE = [
     YEAR,
-    Shape((90, 100, 100, 1), Likelihood.GAUSSIAN),
-    Shape((784, 400, 400, 10), Likelihood.SOFTMAX),
-    Shape((20, 1100, 1024), Likelihood.GAUSSIAN),
+    Shape((90, 100, 100, 1), GAUSSIAN),
+    Shape((784, 400, 400, 10), SOFTMAX),
+    Shape((20, 1100, 1024), GAUSSIAN),
 ]
 
 
@@ -56,7 +56,7 @@ def member(stack, index):
 @pytest.mark.usefixtures("poisoned_memory")
 @pytest.mark.parametrize(
     ("shape", "rows"),
-    [(WIDE, 33), (Shape((130, 3, 130), Likelihood.HETEROSCEDASTIC), 3), (SMALL, 545)],
+    [(WIDE, 33), (Shape((130, 3, 130), HETEROSCEDASTIC), 3), (SMALL, 545)],
     ids=["several tiles of units", "many inputs and outputs", "several tiles in a part"],
 )
 def test_large_sizes(device, shape, rows):
@@ -147,11 +147,11 @@ def test_kernels_compile_and_fit(device):
     from aebgpu.kernels.triton import observe, plan, workspace
 
     def launches():
-        for shape, combine in ((YEAR, lambda _sums: None), (Shape((40, 250, 70), Likelihood.SOFTMAX), None)):
+        for shape, combine in ((YEAR, lambda _sums: None), (Shape((40, 250, 70), SOFTMAX), None)):
             stack, visits = problem(shape, [1], device)
             minibatch.minibatch(stack, visits, 0, torch.tensor([[0, 1]]), combine)
             predict.predict(stack, in_order(visits))
-        for likelihood in (Likelihood.GAUSSIAN, Likelihood.PROBIT):
+        for likelihood in (GAUSSIAN, PROBIT):
             tiny = plan.plan_for(Shape((1, 1, 1), likelihood))
             observe.observe(workspace.allocate(tiny, 1, 32, device), tiny)
 
