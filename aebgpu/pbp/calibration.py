@@ -10,9 +10,9 @@ from torch import Tensor
 
 from aebgpu.kernels.constants import MAX_ERROR
 from aebgpu.kernels.stack import Rows, Visits
+from aebgpu.ops.categorical import class_log_probs
 from aebgpu.ops.pbp.predict import predict
 from aebgpu.pbp import arrays
-from aebgpu.pbp.categorical import class_log_probs
 from aebgpu.pbp.mixture import NODE_WEIGHTS, NODES
 from aebgpu.pbp.posterior import Posterior, base_noise, log_noise_weights, row_noise
 from aebgpu.pbp.threads import serial_blas

@@ -1,26 +1,15 @@
 """The predictive distribution of a classification."""
 
 import functools
-import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from aebgpu.ops.categorical import DRAWS, class_log_probs, entropy, epistemic_entropy
 from aebgpu.pbp import arrays
 from aebgpu.pbp.modes import ordinary_tensors
 from aebgpu.pbp.posterior import Posterior
-
-_DRAWS = 16  # pairs of opposite draws of each member's logits
-
-
-def class_log_probs(mean: Tensor, var: Tensor | None, sharpness: Tensor | float) -> Tensor:
-    """(..., classes), for logits with these moments, times `sharpness`. One logit is a probit of the second class."""
-    mean, var = mean * sharpness, mean.new_zeros(1) if var is None else var * sharpness**2
-    if mean.shape[-1] == 1:
-        z = mean * (1 + var).rsqrt()
-        return torch.special.log_ndtr(torch.cat([-z, z], -1))
-    return (mean * (1 + math.pi / 4 * var.mean(-1, keepdim=True)).rsqrt()).log_softmax(-1)
 
 
 class Categorical:
@@ -36,7 +25,7 @@ class Categorical:
 
     @property
     def entropy(self) -> Any:
-        return self._kind.give(_entropy(self._probs))
+        return self._kind.give(entropy(self._probs))
 
     @property
     def epistemic_entropy(self) -> Any:
@@ -46,7 +35,7 @@ class Categorical:
     @property
     def aleatoric_entropy(self) -> Any:
         """The rest of the entropy: how far the classes overlap."""
-        return self._kind.give(_entropy(self._probs) - self._epistemic)
+        return self._kind.give(entropy(self._probs) - self._epistemic)
 
     @functools.cached_property
     def _probs(self) -> Tensor:
@@ -56,19 +45,7 @@ class Categorical:
     @functools.cached_property
     @ordinary_tensors()
     def _epistemic(self) -> Tensor:
-        """The mutual information over fixed draws of the logits, so a row's does not depend on the others."""
         _, members, count, outputs = self._outputs.shape
-        draws = torch.randn(
-            _DRAWS, members, 1, outputs, generator=torch.Generator().manual_seed(0), dtype=torch.float64
-        )
-        draws = (torch.cat([draws, -draws]) / draws.square().mean(0).sqrt()).to(self._outputs.device)
-        parts = []
-        for rows in arrays.blocks(count, draws.numel(), draws.device):
-            mean, var = self._outputs[:, :, rows]
-            probs = class_log_probs(mean + var.sqrt() * draws, None, self._sharpness).exp()
-            parts.append(_entropy(probs.mean((0, 1))) - _entropy(probs).mean((0, 1)))
-        return torch.cat(parts).clamp(min=0).minimum(_entropy(self._probs))
-
-
-def _entropy(probs: Tensor) -> Tensor:
-    return torch.special.entr(probs).sum(-1)
+        blocks = arrays.blocks(count, DRAWS * members * outputs, self._outputs.device)
+        parts = (self._outputs[:, :, rows] for rows in blocks)
+        return torch.cat([epistemic_entropy(mean, var, self._sharpness) for mean, var in parts])

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from aebgpu.ops.categorical import class_log_probs
 from aebgpu.ops.pbp import network
 from aebgpu.ops.pbp.predict import predict_all
 from aebgpu.pbp import arrays
-from aebgpu.pbp.categorical import class_log_probs
 from aebgpu.pbp.mixture import seeded_generator
 from aebgpu.pbp.modes import ordinary_tensors
 from aebgpu.pbp.posterior import Posterior

@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from aebgpu.kernels.stack import Rows, Stack, Visits
+from aebgpu.ops.categorical import class_log_probs
 from aebgpu.ops.pbp.predict import predict
-from aebgpu.pbp.categorical import class_log_probs
 from aebgpu.pbp.posterior import row_noise
 from aebgpu.pbp.threads import serial_torch
 
