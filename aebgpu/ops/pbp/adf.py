@@ -7,6 +7,8 @@ For a weight with mean m and variance v, and one row's evidence Z, g = ∂log Z/
 import torch
 from torch import Tensor
 
+_LEAST_MEMORY = 400  # rows' worth of precision that forgetting leaves
+
 
 def absorb_row(mean: Tensor, var: Tensor, slope: Tensor, curvature: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The published update, and which weights it skipped because their variance would not stay positive."""
@@ -72,3 +74,14 @@ def absorb_log_noise(a: Tensor, b: Tensor, count: Tensor, d_log_noise: Tensor) -
     to `b`. `d_log_noise` is Σ ∂log Z/∂log(noise variance) over `count` rows.
     """
     return a + count / 2, b + b / (a - 1) * (count / 2 + d_log_noise).clamp(min=0)
+
+
+def forget(var: Tensor, prior_precision: Tensor | float, retention: Tensor | float) -> Tensor:
+    """The variance once only `retention` of the learnt precision is left: 1/v ← 1/v₀ + retention (1/v − 1/v₀)."""
+    learnt = var.reciprocal() - prior_precision
+    return (learnt * retention + prior_precision).reciprocal()
+
+
+def weight_retention(retention: float, rows: float) -> float:
+    """The weights' retention between epochs of so many rows. It is higher on a small set, so that they settle."""
+    return max(retention, _LEAST_MEMORY / (_LEAST_MEMORY + rows))
