@@ -8,12 +8,13 @@ from torch import Tensor
 
 from aebgpu.kernels.cpu import simd, slab
 from aebgpu.kernels.cpu.gamma import absorb_log_noise
-from aebgpu.kernels.cpu.jit import device_function, kernel, spread, subroutine
+from aebgpu.kernels.cpu.jit import device_function, kernel, subroutine
 from aebgpu.kernels.cpu.likelihoods import differentiate, repeats
 from aebgpu.kernels.cpu.moments import rectify_backward
 from aebgpu.kernels.cpu.order import start_order
 from aebgpu.kernels.cpu.simd import LANES, load, maximum, padded, pointer, splat, store
 from aebgpu.kernels.cpu.slab import apply_weights, multiply
+from aebgpu.kernels.cpu.threads import run_in_parallel
 from aebgpu.kernels.stack import KINDS, Combine, Stack, Visits
 
 SUM, MEASURE, APPLY = 1, 2, 4
@@ -251,10 +252,12 @@ def minibatch(stack: Stack, visits: Visits, turn: int, bounds: Tensor, combine: 
     arguments = plan, KINDS.index(shape.likelihood), *stack[1:], visits.table, turn, sums, gains, memory, starts
     work = shape.weights * int(batches.sum())
     if combine is None:
-        return spread(_steps, slots, work, SUM | MEASURE | APPLY, bounds, *arguments)
+        return run_in_parallel(_steps, slots, work, SUM | MEASURE | APPLY, bounds, *arguments)
     for step in range(batches.shape[1]):
         for phase, result in ((SUM, sums), (MEASURE, gains), (APPLY, None)):
-            spread(_steps, slots, work // batches.shape[1], phase, bounds[:, step : step + 2].contiguous(), *arguments)
+            run_in_parallel(
+                _steps, slots, work // batches.shape[1], phase, bounds[:, step : step + 2].contiguous(), *arguments
+            )
             if result is not None:
                 combine(result)
     return None

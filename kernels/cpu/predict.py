@@ -6,9 +6,10 @@ import numpy as np
 from torch import Tensor
 
 from aebgpu.kernels.cpu import simd, slab
-from aebgpu.kernels.cpu.jit import kernel, spread
+from aebgpu.kernels.cpu.jit import kernel
 from aebgpu.kernels.cpu.order import start_order
 from aebgpu.kernels.cpu.simd import LANES, padded, pointer
+from aebgpu.kernels.cpu.threads import run_in_parallel
 from aebgpu.kernels.stack import Stack, Visits
 
 
@@ -40,4 +41,6 @@ def _predict(thread: int, threads: int, plan: Any, means: Any, variances: Any, t
 def predict(stack: Stack, visits: Visits, out: Tensor) -> None:
     _, networks, rows, _ = out.shape
     work = stack.shape.weights * networks * rows // 4
-    spread(_predict, rows // LANES, work, slab.lay_out(stack.shape.sizes), stack.mean, stack.var, visits.table, out)
+    run_in_parallel(
+        _predict, rows // LANES, work, slab.lay_out(stack.shape.sizes), stack.mean, stack.var, visits.table, out
+    )

@@ -6,7 +6,8 @@ import numpy as np
 from torch import Tensor
 
 from aebgpu.kernels.cpu.gamma import absorb_precision
-from aebgpu.kernels.cpu.jit import kernel, spread
+from aebgpu.kernels.cpu.jit import kernel
+from aebgpu.kernels.cpu.threads import run_in_parallel
 
 _WORK_PER_WEIGHT = 200  # against a sweep's one a row
 
@@ -29,4 +30,4 @@ def _refine(thread: int, threads: int, means: Any, variances: Any, priors: Any, 
 
 
 def refine(mean: Tensor, var: Tensor, prior: Tensor, factors: Tensor, least_precision: float) -> None:
-    spread(_refine, len(mean), _WORK_PER_WEIGHT * mean.numel(), mean, var, prior, factors, least_precision)
+    run_in_parallel(_refine, len(mean), _WORK_PER_WEIGHT * mean.numel(), mean, var, prior, factors, least_precision)

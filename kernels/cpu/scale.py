@@ -7,9 +7,10 @@ from torch import Tensor
 
 from aebgpu.kernels.constants import MAX_INPUT, MAX_RAW_VALUE
 from aebgpu.kernels.cpu import simd
-from aebgpu.kernels.cpu.jit import device_function, kernel, spread
+from aebgpu.kernels.cpu.jit import device_function, kernel
 from aebgpu.kernels.cpu.simd import LANES, padded, pointer
 from aebgpu.kernels.cpu.slab import multiply
+from aebgpu.kernels.cpu.threads import run_in_parallel
 
 _ROWS = 32
 
@@ -49,4 +50,6 @@ def _scale(thread: int, threads: int, x: Any, shift: Any, factor: Any, whitener:
 
 
 def scale(x: Tensor, shift: Tensor, factor: Tensor, whitener: Tensor, out: Tensor, bad: Tensor) -> None:
-    spread(_scale, len(x), x.numel() * (8 + len(whitener) // 8), x, shift, factor, whitener.contiguous(), out, bad)
+    run_in_parallel(
+        _scale, len(x), x.numel() * (8 + len(whitener) // 8), x, shift, factor, whitener.contiguous(), out, bad
+    )

@@ -12,11 +12,12 @@ from torch import Tensor
 
 from aebgpu.kernels.cpu import simd
 from aebgpu.kernels.cpu.gamma import absorb_log_noise, absorb_precision
-from aebgpu.kernels.cpu.jit import device_function, kernel, spread
+from aebgpu.kernels.cpu.jit import device_function, kernel
 from aebgpu.kernels.cpu.likelihoods import GAUSSIAN, differentiate, repeats
 from aebgpu.kernels.cpu.moments import rectify, rectify_backward
 from aebgpu.kernels.cpu.order import row_at, start_order
 from aebgpu.kernels.cpu.simd import LANES, load, padded, pointer, splat, store, where
+from aebgpu.kernels.cpu.threads import run_in_parallel
 from aebgpu.kernels.stack import KINDS, Stack, Visits
 
 # A layer's units keep these fields, one vector of each for every LANES units.
@@ -263,4 +264,4 @@ def _lay_out(sizes: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray, np.ndarray
 def sweep(stack: Stack, visits: Visits, turn: int, stops: Tensor, skipped: Tensor) -> None:
     shape, *state = stack
     arguments = *_lay_out(shape.sizes), KINDS.index(shape.likelihood), *state, visits.table, turn, stops, skipped
-    spread(_sweep_networks, len(stops), shape.weights * sum(stops.tolist()), *arguments)
+    run_in_parallel(_sweep_networks, len(stops), shape.weights * sum(stops.tolist()), *arguments)
