@@ -131,6 +131,23 @@ def exp(x: Any) -> Any:
 
 
 @intrinsic
+def _bits(_: Any, a: Any) -> Any:
+    """The bits of each lane, read as an integer."""
+    return _lanewise(vector, lambda builder, a: builder.sitofp(builder.bitcast(a, _INTS), _FLOATS), a)
+
+
+@device_function
+def log(x: Any) -> Any:
+    """Relative error 3e-7, for positive and normal x."""
+    biased = (127 - _bits(x) * 2.0**-23) + 12583039.0
+    near_one = x * _power_of_two(biased)
+    s = (near_one - 1) / (near_one + 1)
+    square = s * s
+    series = 2 + square * (2 / 3 + square * (2 / 5 + square * (2 / 7 + square * (2 / 9))))
+    return s * series - (biased - 12583039.0) * 0.6931471805599453
+
+
+@intrinsic
 def first(_: Any, a: Any) -> Any:
     return _lanewise(types.float32, lambda builder, a: builder.extract_element(a, ir.IntType(32)(0)), a)
 
@@ -175,6 +192,36 @@ def store(_: Any, at: Any, value: Any) -> Any:
         builder.store(lanes, builder.bitcast(at, _FLOATS.as_pointer()), align=4)
 
     return _lanewise(types.void, emit, at, value)
+
+
+def _first_lanes(builder: Any, count: Any) -> Any:
+    count = builder.select(builder.icmp_signed("<", count, count.type(LANES)), count, count.type(LANES))
+    lane = builder.insert_element(ir.Constant(_INTS, None), builder.trunc(count, ir.IntType(32)), ir.IntType(32)(0))
+    return builder.icmp_signed("<", ir.Constant(_INTS, list(range(LANES))), _shuffle(builder, lane, lane, [0] * LANES))
+
+
+@intrinsic
+def load_first(_: Any, at: Any, count: Any) -> Any:
+    """Up to `count` numbers, and zeros in the other lanes, whose memory is not touched."""
+
+    def generate(_context: Any, builder: Any, _signature: Any, values: Any) -> Any:
+        address = builder.bitcast(values[0], _FLOATS.as_pointer())
+        operands = (address, ir.IntType(32)(4), _first_lanes(builder, values[1]), ir.Constant(_FLOATS, None))
+        return _llvm(builder, f"masked.load.v{LANES}f32.p0", _FLOATS, *operands)
+
+    return vector(at, types.int64), generate
+
+
+@intrinsic
+def store_first(_: Any, at: Any, count: Any, value: Any) -> Any:
+    """Write no more than the first `count` lanes."""
+
+    def generate(_context: Any, builder: Any, _signature: Any, values: Any) -> None:
+        address = builder.bitcast(values[0], _FLOATS.as_pointer())
+        operands = (values[2], address, ir.IntType(32)(4), _first_lanes(builder, values[1]))
+        _llvm(builder, f"masked.store.v{LANES}f32.p0", ir.VoidType(), *operands)
+
+    return types.void(at, types.int64, vector), generate
 
 
 @intrinsic
