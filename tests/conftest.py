@@ -43,9 +43,46 @@ settings.load_profile("quick")
 torch.set_num_threads(1)  # the tests run side by side
 
 
+def pytest_addoption(parser):
+    parser.addoption("--pretend-gpu", action="store_true", help="run every test as if the machine had a GPU")
+
+
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not HAS_GPU:
-        pytest.skip("needs a CUDA GPU and CuPy")
+    if item.get_closest_marker("gpu"):
+        if not HAS_GPU:
+            pytest.skip("needs a CUDA GPU and CuPy")
+        torch.cuda.empty_cache()  # some of these ask how much memory is free
+
+
+@pytest.fixture
+def pretend_gpu(monkeypatch):
+    """Two GPUs that raise where real ones would or might go wrong, and count waits, launches and memory.
+
+    `tests.emulation.pretend.PretendGPU` has the details.
+    """
+    if HAS_GPU:
+        pytest.skip("the pretend GPU is for machines without a real one")
+    pytest.importorskip("triton")
+    from tests.emulation.pretend import PretendGPU
+
+    with PretendGPU(monkeypatch).installed() as gpu:
+        yield gpu
+
+
+@pytest.fixture(autouse=True)
+def _pretend_gpu_if_asked(request):
+    if request.config.getoption("--pretend-gpu") and "use_backend" not in request.fixturenames:
+        request.getfixturevalue("pretend_gpu").attract_all_work()
+
+
+@pytest.fixture
+def gpu(request):
+    """The real GPU's device, or else a pretend one that runs the real kernels after their self-checks."""
+    if HAS_GPU:
+        return torch.device("cuda", torch.cuda.current_device())
+    pretend = request.getfixturevalue("pretend_gpu")
+    pretend.use_real_kernels(self_checks=True)
+    return pretend.device
 
 
 @pytest.fixture
