@@ -1,18 +1,89 @@
-"""The likelihoods, for one vector of rows.
+"""The likelihoods. To add one, write a function of `Outputs` under `@likelihood`, with the name of its kind.
 
-Each reads output k's moments at `mean + k * LANES` and `var + k * LANES`, and target k at `y + k * LANES`.
-It writes the slope and curvature of log Z by each output's mean, laid out alike.
+Each is compiled on its own when it is first needed, and kernels call it by its address.
 """
 
-from typing import Any
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from numba import types
+from numba.extending import intrinsic
 
 from aebgpu.kernels.constants import LOG_NOISE_PULL, MAX_ERROR, MAX_LOG_NOISE
-from aebgpu.kernels.cpu.jit import device_function
+from aebgpu.kernels.cpu import simd
+from aebgpu.kernels.cpu.jit import device_function, kernel
 from aebgpu.kernels.cpu.moments import mills_ratio
 from aebgpu.kernels.cpu.simd import LANES, absolute, exp, load, maximum, minimum, splat, sqrt, store, where
-from aebgpu.kernels.stack import KINDS
+from aebgpu.kernels.stack import LikelihoodKind
 
-GAUSSIAN, HETEROSCEDASTIC, PROBIT, SOFTMAX = range(len(KINDS))
+
+class Outputs(NamedTuple):
+    """A network's outputs for one row or for LANES rows. Output or target k of row r is at `k * rows + r`.
+
+    A vector may be read or written from any element on. Its lanes past the end mean nothing.
+    """
+
+    rows: int
+    size: int
+    """Rows times outputs."""
+    y: Any
+    noise: Any
+    """The variance of each target's noise."""
+    mean: Any
+    var: Any
+    slope: Any
+    """Gets ∂log Z/∂mean."""
+    curvature: Any
+    """Gets −∂²log Z/∂mean²."""
+    d_noise: Any
+    """Gets ∂log Z/∂log(noise variance)."""
+
+
+_OUTPUTS = types.NamedTuple([types.int64] * 2 + [simd.floats] * 7, Outputs)
+LIKELIHOODS: dict[str, Any] = {}
+
+
+def room_for_outputs(size: int) -> int:
+    return 5 * (simd.padded.py_func(size) + LANES)
+
+
+@device_function
+def locate_outputs(rows: int, size: int, mean: Any, var: Any, room: Any) -> Outputs:
+    pitch = simd.padded(size) + LANES
+    return Outputs(rows, size, room, room + pitch, mean, var, room + 2 * pitch, room + 3 * pitch, room + 4 * pitch)
+
+
+def likelihood(function: Callable[[Outputs], None]) -> Callable[[Outputs], None]:
+    LIKELIHOODS[function.__name__] = kernel(function)
+    return function
+
+
+def address_of(kind: LikelihoodKind) -> int:
+    """What `differentiate` needs to call a likelihood."""
+    if kind.name not in LIKELIHOODS:
+        raise NotImplementedError(
+            f"The CPU kernels have no likelihood {kind.name!r}, only {', '.join(LIKELIHOODS)}. "
+            f"Write a function of that name under @likelihood, as in {__name__}."
+        )
+    return _compile(LIKELIHOODS[kind.name])
+
+
+@functools.cache
+def _compile(function: Any) -> int:
+    compiled = function.get_compile_result(types.void(_OUTPUTS))
+    return compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name)
+
+
+@intrinsic
+def differentiate(_: Any, address: Any, outputs: Any) -> Any:
+    def generate(context: Any, builder: Any, _signature: Any, values: Any) -> None:
+        address, outputs = values
+        prototype = context.call_conv.get_function_type(types.void, [_OUTPUTS])
+        function = builder.inttoptr(address, prototype.as_pointer())
+        context.call_conv.call_function(builder, function, types.void, [_OUTPUTS], [outputs])
+
+    return types.void(types.int64, _OUTPUTS), generate
 
 
 @device_function
@@ -21,90 +92,112 @@ def _clip(value: Any, limit: Any) -> Any:
 
 
 @device_function
-def _gaussian(error: Any, var: Any, noise: Any) -> Any:
-    precision = 1 / (var + noise)
+def _normal(outputs: Any, at: int, noise: Any) -> Any:
+    """Differentiate log N(y | mean, var + noise), and return the precision and the derivative by log noise."""
+    precision = 1 / (load(outputs.var + at) + noise)
+    error = load(outputs.y + at) - load(outputs.mean + at)
     slope = _clip(error * precision, MAX_ERROR * sqrt(precision))
-    return slope, precision, 0.5 * noise * (slope * slope - precision)
+    d_noise = 0.5 * noise * (slope * slope - precision)
+    store(outputs.slope + at, slope)
+    store(outputs.curvature + at, precision)
+    store(outputs.d_noise + at, d_noise)
+    return precision, d_noise
 
 
-@device_function
-def _heteroscedastic(error: Any, var: Any, log_mean: Any, log_var: Any, base: float) -> Any:
-    log_mean = _clip(log_mean, splat(MAX_LOG_NOISE))
-    noise = base * exp(log_mean)
-    slope, precision, d_log = _gaussian(error, var, noise)
-    information = noise * precision * (0.5 * noise * precision + maximum(d_log, 0)) + LOG_NOISE_PULL
-    damping = 1 / (1 + log_var * information)
-    return slope, precision, (d_log - LOG_NOISE_PULL * log_mean) * damping, information * damping, d_log
+@likelihood
+def gaussian(outputs: Outputs) -> None:
+    for at in range(0, outputs.size, LANES):
+        _normal(outputs, at, load(outputs.noise + at))
 
 
-@device_function
-def _probit(y: Any, mean: Any, var: Any) -> Any:
-    scale = (2 * y - 1) / sqrt(1 + var)
-    z = mean * scale
-    pdf, mills = 0.3989422804014327 * exp(-0.5 * z * z), mills_ratio(absolute(z))
+@likelihood
+def heteroscedastic(outputs: Outputs) -> None:
+    half = outputs.size // 2
+    for at in range(simd.padded(half) - LANES, -1, -LANES):  # the last vector of means overlaps the first log noises
+        log_at = half + at
+        log_noise = _clip(load(outputs.mean + log_at), splat(MAX_LOG_NOISE))
+        noise = load(outputs.noise + at) * exp(log_noise)
+        precision, d_noise = _normal(outputs, at, noise)
+        share = noise * precision
+        information = share * (0.5 * share + maximum(d_noise, 0)) + LOG_NOISE_PULL
+        damping = 1 / (1 + load(outputs.var + log_at) * information)
+        store(outputs.slope + log_at, (d_noise - LOG_NOISE_PULL * log_noise) * damping)
+        store(outputs.curvature + log_at, information * damping)
+
+
+@likelihood
+def probit(outputs: Outputs) -> None:
+    scale = (2 * load(outputs.y) - 1) / sqrt(1 + load(outputs.var))
+    z = load(outputs.mean) * scale
+    pdf = 0.3989422804014327 * exp(-0.5 * z * z)
+    mills = mills_ratio(absolute(z))
     hazard = where(z > 0, pdf / (1 - pdf * mills), 1 / mills)
-    return hazard * scale, _clip(hazard * (hazard + z), splat(1)) * scale * scale
+    store(outputs.slope, hazard * scale)
+    store(outputs.curvature, _clip(hazard * (hazard + z), splat(1)) * scale * scale)
 
 
 @device_function
-def _softmax(classes: int, y: Any, mean: Any, var: Any, slope: Any, curvature: Any) -> None:
+def _output_indices(outputs: Any, at: int) -> Any:
+    return simd.lane_indices() + at if outputs.rows == 1 else splat(at // LANES)
+
+
+@device_function
+def _row_totals(outputs: Any, lanes: Any) -> Any:
+    return simd.total(lanes) if outputs.rows == 1 else lanes
+
+
+@device_function
+def _row_maxima(outputs: Any, lanes: Any) -> Any:
+    return simd.largest(lanes) if outputs.rows == 1 else lanes
+
+
+@likelihood
+def softmax(outputs: Outputs) -> None:
+    label = splat(outputs.y[0]) if outputs.rows == 1 else load(outputs.y)
     true_mean = true_var = top = total = first = second = splat(0)
-    for k in range(classes):
-        other = absolute(y - k) > 0.5
-        true_mean = where(other, true_mean, load(mean + k * LANES))
-        true_var = where(other, true_var, load(var + k * LANES))
-    for k in range(classes):  # `curvature` holds each margin's scale, and `slope` the margin and then its odds
-        scale = 1 / sqrt(1 + 0.39269908169872414 * (true_var + load(var + k * LANES)))
-        margin = (load(mean + k * LANES) - true_mean) * scale
+    for at in range(0, outputs.size, LANES):
+        wrong = _output_indices(outputs, at) != label
+        true_mean = where(wrong, true_mean, load(outputs.mean + at))
+        true_var = where(wrong, true_var, load(outputs.var + at))
+    true_mean = _row_totals(outputs, true_mean)
+    true_var = _row_totals(outputs, true_var)
+
+    margins = odds = outputs.slope
+    scales = outputs.curvature
+    for at in range(0, outputs.size, LANES):
+        scale = 1 / sqrt(1 + 0.39269908169872414 * (true_var + load(outputs.var + at)))
+        margin = (load(outputs.mean + at) - true_mean) * scale
+        margin = where(simd.lane_indices() < outputs.size - at, margin, -1e30)
         top = maximum(top, margin)
-        store(slope + k * LANES, margin)
-        store(curvature + k * LANES, where(absolute(y - k) > 0.5, scale, 0))
-    for k in range(classes):
-        odds, scale = exp(load(slope + k * LANES) - top), load(curvature + k * LANES)
-        store(slope + k * LANES, odds)
-        total += odds
-        first += odds * scale
-        second += odds * scale * scale
-    inverse = 1 / total
-    first, second = first * inverse, second * inverse
-    for k in range(classes):
-        other, p, scale = absolute(y - k) > 0.5, load(slope + k * LANES) * inverse, load(curvature + k * LANES)
-        store(slope + k * LANES, where(other, 0 - p * scale, first))
-        store(curvature + k * LANES, where(other, p * (1 - p) * scale * scale, second - first * first))
+        store(margins + at, margin)
+        store(scales + at, where(_output_indices(outputs, at) != label, scale, 0))
+    top = _row_maxima(outputs, top)
+
+    for at in range(0, outputs.size, LANES):
+        chance = exp(load(margins + at) - top)
+        scale = load(scales + at)
+        store(odds + at, chance)
+        total += chance
+        first += chance * scale
+        second += chance * scale * scale
+    inverse = 1 / _row_totals(outputs, total)
+    first = _row_totals(outputs, first) * inverse
+    second = _row_totals(outputs, second) * inverse
+
+    for at in range(0, outputs.size, LANES):
+        wrong = _output_indices(outputs, at) != label
+        p = load(odds + at) * inverse
+        scale = load(scales + at)
+        store(outputs.slope + at, where(wrong, 0 - p * scale, first))
+        store(outputs.curvature + at, where(wrong, p * (1 - p) * scale * scale, second - first * first))
 
 
 @device_function
-def differentiate(
-    kind: int, outputs: int, y: Any, noise: Any, mean: Any, var: Any, slope: Any, curvature: Any, d_noise: Any
-) -> None:
-    """`noise` is the network's Gamma posteriors; `d_noise` gets ∂log Z/∂log(noise variance) for each of them."""
-    for k in range(len(noise)):
-        at, base = k * LANES, noise[k, 1] / (noise[k, 0] - 1)
-        error = load(y + at) - load(mean + at)
-        if kind == GAUSSIAN:
-            g, c, d_log = _gaussian(error, load(var + at), base)
-        else:
-            log_at = at + len(noise) * LANES
-            log_mean, log_var = load(mean + log_at), load(var + log_at)
-            g, c, g_log, c_log, d_log = _heteroscedastic(error, load(var + at), log_mean, log_var, base)
-            store(slope + log_at, g_log)
-            store(curvature + log_at, c_log)
-        store(slope + at, g)
-        store(curvature + at, c)
-        store(d_noise + at, d_log)
-    if kind == PROBIT:
-        g, c = _probit(load(y), load(mean), load(var))
-        store(slope, g)
-        store(curvature, c)
-    elif kind == SOFTMAX:
-        _softmax(outputs, load(y), mean, var, slope, curvature)
-
-
-@device_function
-def repeats(weight: Any, outputs: int, var: Any, curvature: Any) -> Any:
+def repeats(outputs: Any, weight: Any) -> Any:
     """`ops.pbp.likelihoods.repeats` and its inverse. Deltas take the first, so their squares need the second."""
     explained = splat(0)
-    for at in range(0, outputs * LANES, LANES):
-        explained = maximum(explained, load(var + at) * load(curvature + at))
-    times = weight / maximum(1 + (weight - 1) * explained, 1e-6)
+    for at in range(0, outputs.size, LANES):
+        var = simd.load_first(outputs.var + at, outputs.size - at)
+        explained = maximum(explained, var * load(outputs.curvature + at))
+    times = weight / maximum(1 + (weight - 1) * _row_maxima(outputs, explained), 1e-6)
     return times, 1 / maximum(times, 1e-20)

@@ -6,16 +6,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from aebgpu.kernels.cpu import simd, slab
+from aebgpu.kernels.cpu import likelihoods, simd, slab
 from aebgpu.kernels.cpu.gamma import absorb_log_noise
 from aebgpu.kernels.cpu.jit import device_function, kernel, subroutine
-from aebgpu.kernels.cpu.likelihoods import differentiate, repeats
 from aebgpu.kernels.cpu.moments import rectify_backward
 from aebgpu.kernels.cpu.order import start_order
 from aebgpu.kernels.cpu.simd import LANES, load, maximum, padded, pointer, splat, store
 from aebgpu.kernels.cpu.slab import apply_weights, multiply
 from aebgpu.kernels.cpu.threads import run_in_parallel
-from aebgpu.kernels.stack import KINDS, Combine, Stack, Visits
+from aebgpu.kernels.stack import Combine, Stack, Visits
 
 SUM, MEASURE, APPLY = 1, 2, 4
 STIFFNESS, INVERSE_REPEATS, EXTRAS = -2 * LANES, -LANES, 2 * LANES  # the rows' extras lie just before their slab
@@ -28,15 +27,18 @@ def _observe(
 ) -> Any:
     """Replace the outputs' moments by their deltas, add to the noises' sums, and return the rows' extras."""
     size, targets = layer.width * LANES, max(len(noise), 1)
-    mean, var, slope, curvature = kept + layer.mean, kept + layer.var, spare, spare + size
-    y, d_noise, weights = spare + 2 * size, spare + 3 * size, spare + 4 * size
+    weights = spare
+    outputs = likelihoods.locate_outputs(LANES, size, kept + layer.mean, kept + layer.var, spare + LANES)
+    _, _, y, base, mean, var, slope, curvature, d_noise = outputs
+    for k in range(len(noise)):
+        store(base + k * LANES, noise[k, 1] / (noise[k, 0] - 1))
     for lane in range(LANES):
         weights[lane] = 0 if lane >= live else pointer(visit[2])[chosen[lane]] if visit[2] else 1
         for k in range(targets):
             y[k * LANES + lane] = pointer(visit[1])[chosen[lane] * targets + k]
-    differentiate(kind, layer.width, y, noise, mean, var, slope, curvature, d_noise)
+    likelihoods.differentiate(kind, outputs)
     weight, bent, sloped = load(weights), splat(0), splat(0)
-    times, inverse = repeats(weight, layer.width, var, curvature)
+    times, inverse = likelihoods.repeats(outputs, weight)
     for at in range(0, size, LANES):
         g, c = load(slope + at), load(curvature + at)
         bent += load(var + at) * maximum(c, 0)
@@ -242,14 +244,24 @@ def minibatch(stack: Stack, visits: Visits, turn: int, bounds: Tensor, combine: 
         *[total["weights"]] * 2,
         total["z_square"],
         LANES * (shape.sizes[0] + LANES),
-        LANES * (4 * max(shape.sizes[1:]) + 1),
+        LANES + likelihoods.room_for_outputs(LANES * max(shape.sizes[1:])),
         (int(batches.max()) // LANES + 1) * (total["z"] + EXTRAS),
     ]
     starts = np.cumsum(-(-np.array(pieces) // 16) * 16)  # in cache lines
     slots = networks if combine else min(networks, torch.get_num_threads())
     sizes = (2 * total["sums"] + 16 * (shape.noises // 8 + 1), 16, starts[-1])
     sums, gains, memory = (torch.empty(slots, size, dtype=torch.float32) for size in sizes)
-    arguments = plan, KINDS.index(shape.likelihood), *stack[1:], visits.table, turn, sums, gains, memory, starts
+    arguments = (
+        plan,
+        likelihoods.address_of(shape.likelihood),
+        *stack[1:],
+        visits.table,
+        turn,
+        sums,
+        gains,
+        memory,
+        starts,
+    )
     work = shape.weights * int(batches.sum())
     if combine is None:
         return run_in_parallel(_steps, slots, work, SUM | MEASURE | APPLY, bounds, *arguments)

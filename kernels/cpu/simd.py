@@ -9,15 +9,16 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from llvmlite import binding, ir
+from llvmlite import ir
 from numba import types
-from numba.core import cgutils
+from numba.core import cgutils, config
+from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-from aebgpu.kernels.cpu.jit import device_function
+from aebgpu.kernels.cpu.jit import device_function, subroutine
 
-_FEATURES = binding.get_host_cpu_features()
-LANES = 16 if _FEATURES.get("avx512f") else 8
+_FEATURES = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+LANES = 16 if "+avx512f" in _FEATURES.split(",") else 8
 _IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
 _FLOATS, _INTS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(ir.IntType(32), LANES)
 _FLAGS = ("contract", "nsz")
@@ -41,13 +42,20 @@ def _shuffle(builder: Any, a: Any, b: Any, lanes: list[int]) -> Any:
     return builder.shuffle_vector(a, b, ir.Constant(_INTS, lanes))
 
 
+def _broadcast(builder: Any, value: Any) -> Any:
+    lanes = builder.insert_element(ir.Constant(ir.VectorType(value.type, LANES), None), value, ir.IntType(32)(0))
+    return _shuffle(builder, lanes, lanes, [0] * LANES)
+
+
+def _larger(builder: Any, a: Any, b: Any) -> Any:
+    return builder.select(builder.fcmp_ordered("<", a, b), b, a)
+
+
 def _operands(context: Any, builder: Any, signature: Any, values: Any) -> list[Any]:
     def widen(value: Any, kind: Any) -> Any:
         if not isinstance(kind, types.Number):
             return value
-        value = context.cast(builder, value, kind, types.float32)
-        lane = builder.insert_element(ir.Constant(_FLOATS, None), value, ir.IntType(32)(0))
-        return _shuffle(builder, lane, lane, [0] * LANES)
+        return _broadcast(builder, context.cast(builder, value, kind, types.float32))
 
     return [widen(value, kind) for value, kind in zip(values, signature.args, strict=True)]
 
@@ -73,6 +81,8 @@ _operator([operator.sub, operator.isub], vector, lambda builder, a, b: builder.f
 _operator([operator.mul, operator.imul], vector, lambda builder, a, b: builder.fmul(a, b, flags=_FLAGS))
 _operator([operator.truediv], vector, lambda builder, a, b: builder.fdiv(a, b, flags=_FLAGS))
 _operator([operator.gt], mask, lambda builder, a, b: builder.fcmp_ordered(">", a, b))
+_operator([operator.lt], mask, lambda builder, a, b: builder.fcmp_ordered("<", a, b))
+_operator([operator.ne], mask, lambda builder, a, b: builder.fcmp_unordered("!=", a, b))
 
 type_callable(operator.add)(lambda _: lambda at, step: at if at == floats and step in types.integer_domain else None)
 lower_builtin(operator.add, types.CPointer, types.Integer)(lambda _c, builder, _s, at: builder.gep(at[0], [at[1]]))
@@ -90,7 +100,7 @@ def where(_: Any, condition: Any, yes: Any, no: Any) -> Any:
 
 @intrinsic
 def maximum(_: Any, a: Any, b: Any) -> Any:
-    return _lanewise(vector, lambda builder, a, b: builder.select(builder.fcmp_ordered("<", a, b), b, a), a, b)
+    return _lanewise(vector, _larger, a, b)
 
 
 @intrinsic
@@ -119,15 +129,19 @@ def _power_of_two(_: Any, biased: Any) -> Any:
 
 
 @device_function
-def exp(x: Any) -> Any:
-    """Relative error 3e-7; arguments are clipped to ±80."""
-    x = minimum(maximum(x, -80), 80)
-    biased = x * 1.4426950408889634 + 12583039.0
-    whole = biased - 12583039.0
-    r = x - whole * 0.693145751953125 - whole * 1.4286068e-6
+def exp2(x: Any) -> Any:
+    """2 to the power x, for |x| ≤ 126, with a relative error of 2e-7."""
+    biased = x + 12583039.0
+    r = x - (biased - 12583039.0)
     square = r * r
-    high = (1 / 24 + r * (1 / 120)) + square * (1 / 720)
-    return ((1 + r) + square * ((0.5 + r * (1 / 6)) + square * high)) * _power_of_two(biased)
+    high = (0.240221197 + r * 0.0555071327) + square * (0.00967554133 + r * 0.00132764722)
+    return ((1.00000007 + r * 0.693146967) + square * high) * _power_of_two(biased)
+
+
+@device_function
+def exp(x: Any) -> Any:
+    """Arguments are clipped to ±80. The relative error is 2e-7 + 6e-8 |x|, as if x had been rounded once more."""
+    return exp2(minimum(maximum(x, -80), 80) * 1.4426950408889634)
 
 
 @intrinsic
@@ -176,6 +190,102 @@ def totals(_: Any, a: Any, b: Any) -> Any:
         return context.make_tuple(builder, pair, [builder.extract_element(sums, ir.IntType(32)(i)) for i in (0, half)])
 
     return pair(a, b), generate
+
+
+def _add_halves(builder: Any, a: Any, b: Any, lanes: list[int], gap: int) -> Any:
+    return builder.fadd(_shuffle(builder, a, b, lanes), _shuffle(builder, a, b, [lane + gap for lane in lanes]))
+
+
+@intrinsic
+def quad_sums(_: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
+    """A vector of quads of lanes which, if added up, give the totals of a, b, c and d."""
+    evens = [quad + lane for quad in range(0, LANES, 4) for lane in (0, 2, LANES, LANES + 2)]
+
+    def emit(builder: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
+        low = _add_halves(builder, a, b, evens, 1)
+        high = _add_halves(builder, c, d, evens, 1)
+        return _add_halves(builder, low, high, evens, 1)
+
+    return _lanewise(vector, emit, a, b, c, d)
+
+
+@intrinsic
+def join_quad_sums(_: Any, at: Any) -> Any:
+    """The LANES totals that LANES / 4 consecutive results of `quad_sums` stand for."""
+    evens = [quad + lane for quad in range(0, 2 * LANES, 8) for lane in range(4)]
+
+    def emit(builder: Any, at: Any) -> Any:
+        sums = [builder.load(_vector_at(builder, at, index), align=4) for index in range(LANES // 4)]
+        while len(sums) > 1:
+            sums = [_add_halves(builder, a, b, evens, 4) for a, b in zip(sums[::2], sums[1::2], strict=True)]
+        return sums[0]
+
+    return _lanewise(vector, emit, at)
+
+
+def _vector_at(builder: Any, at: Any, index: int = 0) -> Any:
+    return builder.gep(builder.bitcast(at, _FLOATS.as_pointer()), [ir.IntType(32)(index)])
+
+
+def _across_lanes(builder: Any, combine: Callable[..., Any], lanes: Any) -> Any:
+    for gap in (1 << bit for bit in range(LANES.bit_length() - 1)):
+        lanes = combine(builder, lanes, _shuffle(builder, lanes, lanes, [lane ^ gap for lane in range(LANES)]))
+    return lanes
+
+
+@intrinsic
+def total(_: Any, a: Any) -> Any:
+    """The sum of the lanes, in every lane."""
+    return _lanewise(vector, lambda builder, a: _across_lanes(builder, ir.IRBuilder.fadd, a), a)
+
+
+@intrinsic
+def largest(_: Any, a: Any) -> Any:
+    """The largest of the lanes, in every lane."""
+    return _lanewise(vector, lambda builder, a: _across_lanes(builder, _larger, a), a)
+
+
+@intrinsic
+def lane_indices(_: Any) -> Any:
+    return _lanewise(vector, lambda _builder: ir.Constant(_FLOATS, [float(lane) for lane in range(LANES)]))
+
+
+@intrinsic
+def list_lanes(_: Any, to: Any, condition: Any, offset: Any) -> Any:
+    """Write `offset` plus the index of each true lane, for `listed` to read. LANES places may be overwritten."""
+
+    def generate(_context: Any, builder: Any, _signature: Any, values: Any) -> None:
+        to, condition, offset = values
+        word = ir.IntType(32)
+        indices = builder.add(_broadcast(builder, builder.trunc(offset, word)), ir.Constant(_INTS, list(range(LANES))))
+        if LANES == 16:
+            packed = _llvm(builder, "x86.avx512.mask.compress.v16i32", _INTS, indices, indices, condition)
+            builder.store(packed, builder.bitcast(to, _INTS.as_pointer()), align=4)
+            return
+        to = builder.bitcast(to, word.as_pointer())
+        for lane in map(word, range(LANES)):
+            builder.store(builder.extract_element(indices, lane), to)
+            to = builder.gep(to, [builder.zext(builder.extract_element(condition, lane), word)])
+
+    return types.void(to, condition, types.int64), generate
+
+
+@intrinsic
+def listed(_: Any, at: Any) -> Any:
+    def emit(builder: Any, at: Any) -> Any:
+        return builder.zext(builder.load(builder.bitcast(at, ir.IntType(32).as_pointer())), ir.IntType(64))
+
+    return _lanewise(types.int64, emit, at)
+
+
+@intrinsic
+def local_tile(_: Any) -> Any:
+    """Room for LANES vectors, until the calling function returns."""
+
+    def emit(builder: Any) -> Any:
+        return builder.bitcast(cgutils.alloca_once(builder, ir.ArrayType(_FLOATS, LANES)), ir.FloatType().as_pointer())
+
+    return _lanewise(floats, emit)
 
 
 @intrinsic
@@ -296,3 +406,16 @@ def aligned(size: int) -> np.ndarray:
     memory = np.empty(size + 16, np.float32)
     start = -np.int64(memory.ctypes.data) // 4 % 16
     return memory[start : start + size]
+
+
+@subroutine
+def copy_transposed(to: Any, to_stride: int, source: Any, source_stride: int, rows: int, columns: int) -> None:
+    """to[j, i] = source[i, j], touching nothing outside the two matrices."""
+    tile = local_tile()
+    for row in range(0, rows, LANES):
+        for column in range(0, columns, LANES):
+            for i in range(min(LANES, rows - row)):
+                store(tile + i * LANES, load_first(source + ((row + i) * source_stride + column), columns - column))
+            transpose(tile, tile, LANES)
+            for j in range(min(LANES, columns - column)):
+                store_first(to + ((column + j) * to_stride + row), rows - row, load(tile + j * LANES))
