@@ -11,8 +11,8 @@ from torch.nn import Sequential
 from torch.testing import assert_close
 
 from aebgpu import nn, optim
-from aebgpu.nn import rows
 from aebgpu.ops.pbp import adf
+from aebgpu.optim import rows
 from tests.nn import two_ranks
 from tests.nn.checks import scrambled, seeded  # noqa: F401
 
@@ -238,9 +238,43 @@ def test_refuses_what_it_cannot_train():
     for net, message in [
         (tied, "share a weight"),
         (torch.nn.Linear(2, 2), "no moment layers"),
-        (Sequential(torch.nn.Linear(2, 2), nn.Linear(2, 2)), r"0\.weight"),
     ]:
         with pytest.raises(ValueError, match=message):
             optim.ADF(net)
     with pytest.raises(TypeError, match=r"ADF\(net\)"):
         optim.ADF(tied.parameters())
+
+
+def test_rows_of_an_embedding_count_repeated_tokens_together():
+    net = scrambled(Sequential(nn.Embedding(4, 3, padding_idx=0), nn.Conv1d(5, 2, 2), nn.Sum(2), nn.Linear(2, 2)))
+    net = net.double()
+    likelihood = nn.GaussianLikelihood(2, noise_var=0.1).double()
+    x = torch.randint(4, (12, 5))
+    y = net(x).mean.detach() + 0.5
+    _, expected, (means, log_vars) = batch_rule(net, likelihood, x, y)
+    step(optim.ADF(net, likelihood), likelihood(net(x), y))
+    flat = torch.nn.utils.parameters_to_vector
+    assert_close([flat(means), flat(log_vars).exp(), likelihood.a, likelihood.b], expected)
+
+
+def test_a_frozen_bias_stays_while_its_weight_learns():
+    net, likelihood, optimizer = setup()
+    before = copy.deepcopy(net[1])
+    net[1].bias.requires_grad_(False)
+    net[1].bias_log_var.requires_grad_(False)
+    step(optimizer, likelihood(net(torch.randn(4, 3)), torch.ones(4)))
+    assert_close((net[1].bias, net[1].bias_log_var), (before.bias, before.bias_log_var), rtol=0, atol=0)
+    assert not torch.equal(net[1].weight, before.weight)
+
+
+def test_forgetting_moves_precisions_back_by_the_rows_since_the_last_time():
+    net, likelihood, optimizer = setup()
+    step(optimizer, likelihood(net(torch.randn(100, 3)), torch.randn(100)))
+    learnt, noise = copy.deepcopy([net[0], likelihood])
+    for _ in range(2):  # the second time there are no rows
+        optimizer.forget()
+        assert_close(1 / net[0].weight_var - 4 / 1.2, 0.8 * (1 / learnt.weight_var - 4 / 1.2))
+        assert_close((net[0].weight, likelihood.noise_var), (learnt.weight, noise.noise_var))
+        assert likelihood.a.item() == pytest.approx(6 + 0.15 * 50)
+    with pytest.raises(ValueError, match="retention"):
+        optimizer.forget(0)

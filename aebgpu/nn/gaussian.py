@@ -1,20 +1,65 @@
 """What flows between moment layers."""
 
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
+from aebgpu.nn.whereabouts import refusal
+
 Constant = Tensor | float
+Rule = TypeVar("Rule", bound=Callable[..., "Gaussian"])
+
+RULES: dict[Any, Callable[..., "Gaussian"]] = {}
+"""For each torch function that takes a Gaussian, and for each such method by its name, what runs in its place."""
+
+DESCRIPTIONS = ("shape", "ndim", "dtype", "device", "size", "dim")
+"""Attributes that a Gaussian shares with its mean."""
+
+
+def rule_for(*targets: Any) -> Callable[[Rule], Rule]:
+    """Enter the decorated function in `RULES`."""
+
+    def enter(rule: Rule) -> Rule:
+        RULES.update(dict.fromkeys(targets, rule))
+        return rule
+
+    return enter
 
 
 @dataclass(frozen=True, eq=False)
 class Gaussian:
     """Independent Gaussians, one for each element of `mean` and `var`.
 
-    It unpacks like a pair. `+` and `-` treat two Gaussians as independent; `*` and `/` take a constant.
+    It unpacks like a pair, and is indexed and reshaped like a tensor. `+` and `-` treat two Gaussians as independent;
+    `*` and `/` take a constant. The torch functions that stand for a layer of `aebgpu.nn` take it too, such as
+    `torch.tanh`, `torch.mean` and `torch.nn.functional.layer_norm`. Other functions raise a `TypeError`.
+
+    Parameters
+    ----------
+    mean, var : Tensor
+        Of one shape, dtype and device. Variances must not be negative, and this is not checked.
+
+    Attributes
+    ----------
+    std : Tensor
+        The square root of `var`.
+    shape, ndim, dtype, device
+        Those of `mean`.
+
+    Examples
+    --------
+    >>> import torch
+    >>> from aebgpu import nn
+    >>> x = nn.Gaussian(torch.zeros(4, 3), torch.ones(4, 3))
+    >>> mean, var = 2 * x[:, 0] + 1
+    >>> var
+    tensor([4., 4., 4., 4.])
+    >>> torch.sum(x, dim=1).var
+    tensor([3., 3., 3., 3.])
     """
 
     mean: Tensor
@@ -34,8 +79,16 @@ class Gaussian:
     def __iter__(self) -> Iterator[Tensor]:
         return iter((self.mean, self.var))
 
-    def __getitem__(self, index: int) -> Tensor:
-        return (self.mean, self.var)[index]
+    def __getitem__(self, index: Any) -> "Gaussian":
+        return moved(self, lambda tensor: tensor[index])
+
+    def __getattr__(self, name: str) -> Any:
+        if name in DESCRIPTIONS:
+            return getattr(self.mean, name)
+        if name in RULES:
+            return functools.partial(RULES[name], self)
+        missing = f"a Gaussian has no attribute {name!r}"
+        raise AttributeError(missing if name.startswith("_") else refusal(missing))
 
     def __add__(self, other: "Gaussian | Constant") -> "Gaussian":
         if isinstance(other, Gaussian):
@@ -45,7 +98,7 @@ class Gaussian:
 
     def __mul__(self, factor: Constant) -> "Gaussian":
         if isinstance(factor, Gaussian):
-            raise TypeError("a Gaussian can be multiplied by a number or a tensor, not by another Gaussian")
+            raise TypeError(refusal("a Gaussian can be multiplied by a number or a tensor, not by another Gaussian"))
         return Gaussian(self.mean * factor, self.var * factor * factor)
 
     __radd__ = __add__
@@ -65,7 +118,9 @@ class Gaussian:
 
     @classmethod
     def __torch_function__(cls, func: Callable, _types: Any, args: tuple = (), kwargs: Any = None) -> "Gaussian":
-        """`torch.compile` sends arithmetic between a tensor and a Gaussian here, with the tensor first."""
+        if func in RULES:
+            return RULES[func](*args, **(kwargs or {}))
+        # `torch.compile` sends arithmetic between a tensor and a Gaussian here, with the tensor first.
         if len(args) == 2 and isinstance(args[1], Gaussian) and not kwargs:
             tensor, gaussian = args
             if func in (Tensor.add, Tensor.__add__, Tensor.__radd__):
@@ -78,7 +133,7 @@ class Gaussian:
                 return gaussian.__sub__(tensor)
             if func is Tensor.__rtruediv__:
                 return gaussian.__truediv__(tensor)
-        raise TypeError(f"{func.__name__} does not take a Gaussian: use a layer of aebgpu.nn, or its .mean and .var")
+        raise TypeError(refusal(f"{func.__name__} does not take a Gaussian"))
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,6 +156,12 @@ def split(x: Tensor | Gaussian) -> tuple[Tensor, Tensor | None]:
 
 def certain(mean: Tensor) -> Gaussian:
     return _Certain(mean, mean.new_zeros(()).expand_as(mean))
+
+
+def moved(x: Tensor | Gaussian, move: Callable[[Tensor], Tensor]) -> Gaussian:
+    """Apply a function that only moves, selects or converts elements."""
+    mean, var = split(x)
+    return certain(move(mean)) if var is None else Gaussian(move(mean), move(var))
 
 
 def require_alike(name: str, tensor: Tensor, other_name: str, other: Tensor) -> None:

@@ -1,48 +1,99 @@
-"""Fully connected layers and the ReLU."""
+"""Fully connected layers."""
 
 import torch
 from torch import Tensor
 
-from aebgpu.nn.gaussian import Gaussian, certain, split
+from aebgpu.kernels.activation import Activation
+from aebgpu.nn.activations import Activating, ReLU, activated
+from aebgpu.nn.gaussian import Gaussian, require_alike
 from aebgpu.nn.layer import MomentLayer
 from aebgpu.ops.layers.linear import linear
-from aebgpu.ops.layers.relu import relu
 
 
 class Linear(MomentLayer, torch.nn.Linear):  # type: ignore[misc]
-    """(..., in) → (..., out): mean = M m + bias, var = V (m² + v) + M² v + bias_var."""
+    """`torch.nn.Linear` with Gaussian weights, from (..., in_features) to (..., out_features).
+
+    For weights with means M and variances V, and an input with mean m and variance v, the output has exactly the mean
+    M m + bias and the variance V (m² + v) + M² v + bias_var. `MomentLayer` lists the attributes.
+
+    Parameters
+    ----------
+    in_features, out_features, bias, device, dtype
+        As in `torch.nn.Linear`.
+    activation : ReLU, LeakyReLU, GELU, SiLU, Tanh or Sigmoid, optional
+        A module of `aebgpu.nn` to apply to the output. On a GPU both run in one kernel.
+    init_var : float, optional
+        The variance at which every weight starts. By default 1.2 / (in_features + 1).
+
+    Examples
+    --------
+    >>> import torch
+    >>> from aebgpu import nn
+    >>> mean, var = nn.Linear(3, 5, activation=nn.GELU())(torch.ones(8, 3))
+    >>> var.shape
+    torch.Size([8, 5])
+    """
 
     channel_dim = -1
+    activation: Activation | None = None
 
     def __init__(
         self, in_features: int, out_features: int, bias: bool = True, device: torch.device | str | None = None,
-        dtype: torch.dtype | None = None, *, init_var: float | None = None,
+        dtype: torch.dtype | None = None, *, activation: Activating | None = None, init_var: float | None = None,
     ) -> None:  # fmt: skip
+        if not isinstance(activation, Activating | None):
+            raise TypeError(f"activation must be a module of aebgpu.nn, such as nn.GELU(), not {activation!r}")
         super().__init__(in_features, out_features, bias, device, dtype, init_var=init_var)
+        if activation is not None:
+            self.activation = activation.activation
+
+    def forward(self, x: Tensor | Gaussian) -> Gaussian:  # type: ignore[override]
+        mean, var = self._checked(x)
+        key = self.tape_key()
+        if not key or mean.ndim == 2:
+            return Gaussian(*linear(mean, var, *self._operands(), self.activation, key))
+        out = self._tapped(self.affine(mean, var), mean, var)  # the operator would flatten the rows away
+        return activated(out, self.activation) if self.activation else out
 
     def transform(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return torch.nn.functional.linear(x, weight, bias)
 
-    def affine(self, mean: Tensor, var: Tensor | None, relu: bool = False) -> Gaussian:
-        return Gaussian(*linear(mean, var, self.weight, self.weight_log_var, self.bias, self.bias_log_var, relu))
+    def affine(self, mean: Tensor, var: Tensor | None) -> Gaussian:
+        return Gaussian(*linear(mean, var, *self._operands()))
+
+    def extra_repr(self) -> str:
+        fused = "activation" in vars(self) and self.activation
+        return super().extra_repr() + (f", activation={'leaky_' * bool(fused.leak)}{fused.name}" if fused else "")
+
+    def _operands(self) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
+        """The kernels trust these to fit each other, which they no longer do if a user has replaced only some."""
+        weight, *others = operands = self.weight, self.weight_log_var, self.bias, self.bias_log_var
+        shapes = weight.shape, weight.shape[:1], weight.shape[:1]
+        for name, other, shape in zip(("weight_log_var", "bias", "bias_log_var"), others, shapes, strict=True):
+            if other is None and others[1] is None and name != "weight_log_var":
+                continue
+            if other is None or other.shape != shape:
+                found = None if other is None else tuple(other.shape)
+                raise ValueError(f"the layer's {name} is {found}, but its weight needs {tuple(shape)}")
+            require_alike(name, other, "the layer's weight", weight)
+        return operands
 
 
 class LinearReLU(Linear):
-    """`Linear` and then `ReLU`, in one kernel."""
+    """`Linear` with `activation=ReLU()`.
 
-    def activate(self, x: Gaussian) -> Gaussian:
-        return Gaussian(*relu(x.mean, x.var))
+    Parameters
+    ----------
+    in_features, out_features, bias, device, dtype, init_var
+        As in `Linear`.
 
-    def propagate(self, mean: Tensor, var: Tensor | None) -> Gaussian:
-        return self.affine(mean, var, relu=True)
+    Examples
+    --------
+    >>> import torch
+    >>> from aebgpu import nn
+    >>> net = torch.nn.Sequential(nn.LinearReLU(10, 50), nn.Linear(50, 1))
+    >>> net(torch.ones(8, 10)).shape
+    torch.Size([8, 1])
+    """
 
-
-class ReLU(torch.nn.Module):
-    """The mean and the variance of max(x, 0). `inplace` is accepted and has no effect."""
-
-    def __init__(self, inplace: bool = False) -> None:
-        super().__init__()
-
-    def forward(self, x: Tensor | Gaussian) -> Gaussian:
-        mean, var = split(x)
-        return certain(mean.relu()) if var is None else Gaussian(*relu(mean, var))
+    activation = ReLU.activation

@@ -8,18 +8,21 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.nn import Module, functional
+from torch.nn import Module
 
 
-def trace(model: Module) -> fx.GraphModule:
-    """The graph of a copy of `model`."""
-    root = torch.nn.Sequential(model) if is_leaf(model) else model
-    _refuse_hidden_behaviour(root)
-    root = copy.deepcopy(root)
+class Untraceable(Exception):
+    """Its message names what cannot be recorded, and why."""
+
+
+def trace(model: Module, path: str) -> fx.GraphModule:
+    """The graph of a copy of `model`, which messages place at `path`."""
+    _refuse_hidden_behaviour(model, path)
+    root = copy.deepcopy(torch.nn.Sequential(model) if is_leaf(model) else model)
     try:
         return fx.GraphModule(root, _Tracer().trace(root), type(model).__name__)
-    except (fx.proxy.TraceError, RuntimeError, TypeError) as error:
-        raise ValueError(f"cannot convert {type(model).__name__}: torch.fx cannot trace it ({error})") from error
+    except Exception as error:  # the model's own code may raise anything when it is given proxies
+        raise Untraceable(f"{_label(model, path)}: torch.fx cannot trace it ({error})") from error
 
 
 def is_leaf(module: Module) -> bool:
@@ -31,11 +34,11 @@ def is_ours(module: Module) -> bool:
 
 
 def writes_in_place(node: fx.Node, module: Module | None) -> bool:
-    if type(module) is torch.nn.ReLU:
-        return module.inplace
-    if node.target is functional.relu:
-        return bool(node.kwargs.get("inplace"))
-    return node.target in ("relu_", torch.relu_) or "in_place" in node.meta
+    if module is not None:
+        return bool(getattr(module, "inplace", False)) and not isinstance(module, torch.nn.modules.dropout._DropoutNd)
+    name = getattr(node.target, "__name__", str(node.target))
+    is_named_so = name.endswith("_") and not name.endswith("__") and node.target not in (operator.and_, operator.or_)
+    return is_named_so or bool(node.kwargs.get("inplace")) or "in_place" in node.meta
 
 
 class _Proxy(fx.Proxy):
@@ -60,12 +63,16 @@ class _Tracer(fx.Tracer):
         return is_ours(m) or super().is_leaf_module(m, module_qualified_name)
 
 
-def _refuse_hidden_behaviour(model: Module) -> None:
+def _refuse_hidden_behaviour(model: Module, path: str) -> None:
     """Hooks and tied weights do not show in the graph, so the copy would lose them."""
     owners: dict[Tensor, str] = {}
-    for name, module in model.named_modules():
+    for name, module in model.named_modules(prefix=path):
         if module._forward_hooks or module._forward_pre_hooks:
-            raise ValueError(f"cannot convert module '{name}', {type(module).__name__}: it has forward hooks")
+            raise Untraceable(f"{_label(module, name)}: it has forward hooks")
         for parameter in module.parameters(recurse=False):
             if owners.setdefault(parameter, name) != name:
-                raise ValueError(f"cannot convert modules '{owners[parameter]}' and '{name}': they share a weight")
+                raise Untraceable(f"modules '{owners[parameter]}' and '{name}': they share a weight")
+
+
+def _label(module: Module, path: str) -> str:
+    return f"module '{path}', {type(module).__name__}" if path else type(module).__name__

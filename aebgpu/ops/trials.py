@@ -10,9 +10,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from aebgpu.kernels import adf_step as adf_records
+from aebgpu.kernels.activation import Activation
 from aebgpu.kernels.stack import HETEROSCEDASTIC, Rows, Shape, Stack, Visits
+from aebgpu.ops import moments
 from aebgpu.ops.backend import Backend, Kernels
-from aebgpu.ops.layers import layer_support, linear, relu
+from aebgpu.ops.layers import activation, adf_step, layer_support, linear
 from aebgpu.ops.linalg import eigh, inv_threshold, kron_penalty
 from aebgpu.ops.linalg.lowrank import LowRank
 from aebgpu.ops.pbp import minibatch, predict, refine, scale, sweep
@@ -105,8 +108,25 @@ def _layers(device: torch.device, dtype: torch.dtype) -> list[Tensor]:
     inputs = numbers.normal(9, 20), numbers.positive(9, 20)
     weights = numbers.normal(17, 20), numbers.normal(17, 20), numbers.normal(17), numbers.normal(17)
     mean, var, weight, log_var, bias, bias_log_var = leaves = [each.requires_grad_() for each in (*inputs, *weights)]
-    outputs = relu.relu(*linear.linear(mean, var, weight, log_var, bias, bias_log_var, True))
+    hidden_mean, hidden_var = linear.linear(mean, var, weight, log_var, bias, bias_log_var, activation.RELU)
+    outputs = activation.activate(hidden_mean / 4, hidden_var / 64, Activation("gelu"))  # narrow and wide
     return [*outputs, *torch.autograd.grad(outputs, leaves, tuple(numbers.normal(2, 9, 17)))]
+
+
+def _adf_step(device: torch.device, dtype: torch.dtype) -> list[Tensor]:
+    numbers = _Numbers(device, dtype)
+    mean = numbers.normal(9, 20)
+    var = numbers.positive(9, 20)
+    weight, log_var = numbers.normal(2, 17, 20) / 8
+    d_mean, d_var = numbers.normal(2, 9, 17) / 8
+    by_mean, by_var = moments.linear_weight_backward(mean, var, weight, d_mean, d_var)
+    posterior = adf_records.Posterior(weight, log_var, by_mean, by_var * log_var.exp())
+    rows = adf_records.Rows(mean, var, numbers.positive(9, 17), d_mean, d_var)
+    layer = adf_step.Layer([posterior], rows, torch.nn.functional.linear, adf_step.expanded_squares)
+    noise = adf_records.Noise(6 + numbers.positive(1), numbers.normal(1), numbers.positive(1), 9)
+    batch = adf_step.Batch([layer], rows, mean.new_full((9,), -1), noise, None, None)
+    tally = mean.new_zeros(adf_records.COUNTERS, dtype=torch.int64)
+    return _changes((weight, log_var, *noise[:2]), lambda: adf_step.step(batch, tally))
 
 
 def _kron_penalty(device: torch.device, dtype: torch.dtype) -> list[Tensor]:
@@ -135,6 +155,7 @@ FOR_TRAINING = (
 OPERATIONS = (
     *FOR_TRAINING,
     Operation("moment layers", layer_support.KERNELS, _layers),
+    Operation("ADF step", adf_step.KERNELS, _adf_step),
     Operation("kron_penalty", kron_penalty.KERNELS, _kron_penalty),
     Operation("eigh", eigh.KERNELS, _eigh),
 )

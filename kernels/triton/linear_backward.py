@@ -1,7 +1,7 @@
 """A moment layer's backward pass.
 
 The output is a product of two independent Gaussians, so its derivatives by either factor have one form. With
-(δm, δv) the derivatives by the output before the ReLU:
+(δm, δv) the derivatives by the output before the activation:
 
     by own mean = δm · other mean + 2 own mean ∘ (δv · other var)        by own var = δv · (other mean² + other var)
 
@@ -13,8 +13,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from aebgpu.kernels.activation import Activation, Outline
+from aebgpu.kernels.triton import activation as activations
 from aebgpu.kernels.triton import tiles
-from aebgpu.kernels.triton.moments import rectify, rectify_backward
 from aebgpu.kernels.triton.tiles import add_product, pad, rounded, variance, window
 
 _STAGE_ROWS, _STAGE_UNITS = 64, 32
@@ -23,20 +24,21 @@ _LEAST_SPLIT = 256  # a shorter stretch of a sum is not worth its own partial re
 
 @triton.jit
 def _stage_deltas(
-    d_mean: tl.tensor, d_var: tl.tensor, before_relu: tl.tensor, bias_log_var: tl.tensor,
+    d_mean: tl.tensor, d_var: tl.tensor, before_mean: tl.tensor, before_var: tl.tensor, bias_log_var: tl.tensor,
     by_row: tl.tensor, by_unit: tl.tensor, d_bias: tl.tensor, rows: tl.tensor, height: tl.tensor,
     UNITS: tl.constexpr, WIDTH: tl.constexpr, PRODUCTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    ACTIVATION: tl.constexpr, OUTLINE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Go back through the ReLU, write the deltas as (row, unit) and as (unit, row), and sum them for the bias."""
+    """Go back through the activation, write the deltas as (row, unit) and as (unit, row), and sum them for the bias."""
     program, across = tl.program_id(0).to(tl.int64), tl.cdiv(UNITS, COLUMNS)
     units = program % across * COLUMNS + tl.arange(0, COLUMNS)
     row, unit = (program // across * ROWS + tl.arange(0, ROWS))[:, None], units[None, :]
     at, live = row * UNITS + unit, (row < rows) & (unit < UNITS)
     dm, dv = tl.load(d_mean + at, live, 0.0), tl.load(d_var + at, live, 0.0)
-    if before_relu is not None:
-        var = tl.load(before_relu + tl.cast(rows, tl.int64) * UNITS + at, live, 0.0)
-        out_mean, _, cdf, tail, density = rectify(tl.load(before_relu + at, live, 0.0), var)
-        dm, dv = rectify_backward(out_mean, cdf, tail, density, dm, dv)
+    if ACTIVATION is not None:
+        mean = tl.load(before_mean + at, live, 0.0)
+        var = tl.load(before_var + at, live, 0.0)
+        dm, dv = activations.deltas(mean, var, dm, dv, ACTIVATION, OUTLINE)
 
     if d_bias is not None:
         d_bias += program // across * 2 * UNITS + units
@@ -109,8 +111,9 @@ def _factor_gradients(
 
 
 def backward(
-    d_mean: Tensor, d_var: Tensor, before_relu: Tensor | None, mean: Tensor, var: Tensor | None,
-    weight: Tensor, log_var: Tensor, bias_log_var: Tensor | None, *, for_input: bool, for_weights: bool, products: str,
+    d_mean: Tensor, d_var: Tensor, before_mean: Tensor | None, before_var: Tensor | None, mean: Tensor,
+    var: Tensor | None, weight: Tensor, log_var: Tensor, bias_log_var: Tensor | None, *,
+    activation: Activation | None, outline: Outline | None, for_input: bool, for_weights: bool, products: str,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     """The stacked derivatives by the input, the weight and the bias; empty where unwanted. Operands are contiguous."""
     rows, units = d_mean.shape
@@ -123,8 +126,8 @@ def backward(
     input_deltas, weight_deltas = (by_unit, by_row) if products == "ieee" else (by_row, by_unit)
     with torch.cuda.device_of(mean):
         _stage_deltas[(row_tiles * tiles.count(units, _STAGE_UNITS),)](
-            d_mean, d_var, before_relu, bias_log_var, by_row, by_unit, d_bias, rows, tiles.padded(rows),
-            units, tiles.padded(units), products, _STAGE_ROWS, _STAGE_UNITS, num_warps=8,
+            d_mean, d_var, before_mean, before_var, bias_log_var, by_row, by_unit, d_bias, rows, tiles.padded(rows),
+            units, tiles.padded(units), products, _STAGE_ROWS, _STAGE_UNITS, activation, outline, num_warps=8,
         )  # fmt: skip
         return (
             _gradients(mean, var, weight, log_var, input_deltas, False, products),

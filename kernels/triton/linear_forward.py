@@ -1,15 +1,17 @@
-"""A moment layer's forward pass: M m and V m² + (V + M²) v, then the ReLU, in one pass over the input."""
+"""A moment layer's forward pass: M m and V m² + (V + M²) v, then the activation, in one pass over the input."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from aebgpu.kernels.activation import Activation, Outline
 from aebgpu.kernels.triton import tiles
-from aebgpu.kernels.triton.moments import rectify
+from aebgpu.kernels.triton.activation import moments
 from aebgpu.kernels.triton.tiles import add_product, pad, rounded, variance, window
 
 _STAGE_BLOCK = 32
+_SLICE = tl.constexpr(1024)  # elements
 
 
 @triton.jit
@@ -42,9 +44,9 @@ def _halves(tile: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 @triton.jit(do_not_specialize=["rows"])
 def _linear_forward(
     mean: tl.tensor, var: tl.tensor, staged: tl.tensor, bias: tl.tensor, bias_log_var: tl.tensor,
-    out_mean: tl.tensor, out_var: tl.tensor, before_relu: tl.tensor, rows: tl.tensor,
+    out_mean: tl.tensor, out_var: tl.tensor, before_mean: tl.tensor, before_var: tl.tensor, rows: tl.tensor,
     INPUTS: tl.constexpr, UNITS: tl.constexpr, INPUT_STRIDE: tl.constexpr, UNIT_STRIDE: tl.constexpr,
-    PLANE: tl.constexpr, RELU: tl.constexpr, PRODUCTS: tl.constexpr,
+    PLANE: tl.constexpr, ACTIVATION: tl.constexpr, OUTLINE: tl.constexpr, PRODUCTS: tl.constexpr,
     LEFT: tl.constexpr, RIGHT: tl.constexpr, DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
     program, across = tl.program_id(0), tl.cdiv(UNITS, RIGHT)
@@ -77,34 +79,45 @@ def _linear_forward(
             v_out += variance(tl.load(bias_log_var + units, units < UNITS, 0.0), PRODUCTS)
         start = row * UNITS + left
         cells, wanted = window(LEFT, RIGHT // 2, UNITS, 1, height, UNITS - left)
-        if before_relu is not None:
-            tl.store(before_relu + start + cells, m_out, wanted)
-            tl.store(before_relu + tl.cast(rows, tl.int64) * UNITS + start + cells, v_out, wanted)
-        if RELU:
-            m_out, v_out, _, _, _ = rectify(m_out, v_out)
+        if before_mean is not None:
+            tl.store(before_mean + start + cells, m_out, wanted)
+            tl.store(before_var + start + cells, v_out, wanted)
+        if ACTIVATION is not None and OUTLINE is None:
+            m_out, v_out = moments(m_out, v_out, ACTIVATION, OUTLINE)
         tl.store(out_mean + start + cells, m_out, wanted)
         tl.store(out_var + start + cells, v_out, wanted)
+
+    if OUTLINE is not None:  # quadrature of a whole tile would spill, so it is read back from the cache in slices
+        tl.debug_barrier()
+        for top in range(0, height, _SLICE // RIGHT):
+            spots, alive = window(_SLICE // RIGHT, RIGHT, UNITS, 1, height - top, UNITS - unit)
+            spots += (row + top) * UNITS + unit
+            m_in = tl.load(out_mean + spots, alive, 0.0)
+            v_in = tl.load(out_var + spots, alive, 0.0)
+            m_new, v_new = moments(m_in, v_in, ACTIVATION, OUTLINE)
+            tl.store(out_mean + spots, m_new, alive)
+            tl.store(out_var + spots, v_new, alive)
 
 
 def forward(
     mean: Tensor, var: Tensor | None, weight: Tensor, log_var: Tensor, bias: Tensor | None, bias_log_var: Tensor | None,
-    *, relu: bool, keep: bool, products: str,
-) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    """The output's mean and variance and, with `keep`, those before the ReLU, stacked. Operands are contiguous."""
+    *, activation: Activation | None, outline: Outline | None, keep: bool, products: str,
+) -> tuple[Tensor, ...]:  # fmt: skip
+    """The output's mean and variance and, with `keep`, those before the activation. Operands are contiguous."""
     rows, (units, inputs) = mean.shape[0], weight.shape
     staged = tiles.empty_staged(mean, 2 if var is None else 3, units, inputs, products)
     _, height, width = staged.shape
     # Without tensor cores, neighbouring threads read neighbouring units.
     layout = (inputs, units, *((height, 1) if products == "ieee" else (1, width)), height * width)
     out_mean, out_var = mean.new_empty((rows, units)), mean.new_empty((rows, units))
-    before_relu = mean.new_empty((2 * keep, rows, units))
+    before = [mean.new_empty((rows, units) if keep else 0) for _ in range(2)]
     tile = tiles.choose(rows, units, 1, products, tiles.card(mean.device))
     with torch.cuda.device_of(mean):
         _stage_weights[(tiles.count(units, _STAGE_BLOCK) * tiles.count(inputs, _STAGE_BLOCK),)](
             weight, log_var, staged, *layout, var is not None, products, _STAGE_BLOCK
         )
         _linear_forward[(tiles.count(rows, tile.LEFT) * tiles.count(units, tile.RIGHT),)](
-            mean, var, staged, bias, bias_log_var, out_mean, out_var, before_relu if keep else None, rows,
-            *layout, relu, products, **tile._asdict(),
+            mean, var, staged, bias, bias_log_var, out_mean, out_var, *(before if keep else (None, None)), rows,
+            *layout, activation, outline, products, **tile._asdict(),
         )  # fmt: skip
-    return out_mean, out_var, before_relu
+    return out_mean, out_var, *before

@@ -6,7 +6,8 @@ import threading
 import pytest
 import torch
 
-from aebgpu.kernels.triton import relu
+from aebgpu.kernels.activation import Activation
+from aebgpu.kernels.triton import activation
 
 
 def test_tensors_keep_their_device(pretend_gpu):
@@ -33,7 +34,7 @@ def test_gradients_return_to_their_device(pretend_gpu):
         lambda x: torch.zeros(()).add_(x.sum()),
         lambda x: torch.ones(3)[x.long()],
         lambda x: x.numpy(),
-        lambda x: relu.forward(x, torch.ones(3)),
+        lambda x: activation.activate([x, torch.ones(3)], [], [x, x], Activation("relu"), None),
         lambda x: torch.randn(3, device=x.device, generator=torch.Generator()),
     ],
 )

@@ -35,7 +35,8 @@ def assert_as_accurate(values, definitions, truths):
     """Each float32 value is at most twice as far from float64 as the float32 definition, or within 1e-6."""
     for value, definition, truth in zip(values, definitions, truths, strict=True):
         assert value.shape == truth.shape
-        assert relative_error(value, truth) <= max(2 * relative_error(definition, truth), 1e-6)
+        error = relative_error(value, truth)
+        assert error <= max(2 * relative_error(definition, truth), 1e-6), error
 
 
 def assert_matches_draws(moments, draws):

@@ -20,10 +20,18 @@ EXACT = {
     "average by a divisor": (lambda: nn.AvgPool2d(2, divisor_override=3), (2, 1, 1, 2, 4)),
     "adaptive average": (lambda: nn.AdaptiveAvgPool2d((2, 3)), (1, 1, 5, 4)),
     "maximum of two": (lambda: nn.MaxPool2d((1, 2)), (1, 1, 2, 4)),
+    "conv1d": (lambda: nn.Conv1d(2, 4, 3, stride=2, padding=1, groups=2), (2, 1, 2, 5)),
+    "leaky relu": (lambda: nn.LeakyReLU(0.3), (2, 4)),
+    "gelu": (nn.GELU, (2, 4)),
     "flatten": (nn.Flatten, (2, 2, 2)),
 }
 ALL = EXACT | {
     "linear relu": (lambda: nn.LinearReLU(4, 3), (4,)),
+    "linear tanh": (lambda: nn.Linear(4, 3, activation=nn.Tanh()), (2, 4)),
+    "layer norm": (lambda: nn.LayerNorm((2, 4)), (3, 2, 4)),
+    "rms norm": (lambda: nn.RMSNorm(5), (3, 5)),
+    "mean": (lambda: nn.Mean((0, 2)), (2, 3, 2)),
+    "sum": (lambda: nn.Sum(1, keepdim=True), (2, 3)),
     "maximum": (lambda: nn.MaxPool2d(3, 2, 1), (1, 1, 3, 4)),
 }
 
@@ -32,7 +40,6 @@ def ordinary(layer, x):
     """One draw of the weights for each x, through torch's own layer."""
     if not isinstance(layer, nn.MomentLayer):
         namesake = getattr(torch.nn, type(layer).__name__)
-        layer = torch.nn.ReLU() if namesake is torch.nn.ReLU else layer
         return torch.vmap(lambda one: namesake.forward(layer, one.flatten(0, -4) if one.ndim > 4 else one))(x)
     return torch.vmap(layer.transform)(
         x, *(draw((mean, log_var.exp()), len(x)) for mean, log_var in layer.posteriors())
@@ -85,7 +92,8 @@ def test_a_tensor_is_a_gaussian_without_variance(name):
     assert_close(tuple(layer(x)), tuple(layer(nn.Gaussian(x, torch.zeros(shape)))))
 
 
-def test_certainty_survives_layers_without_weights(monkeypatch):
+def test_certainty_survives_layers_without_weights(monkeypatch, use_backend):
+    use_backend("torch")
     seen, linear = [], moments.linear
     monkeypatch.setattr(moments, "linear", lambda mean, var, *rest: seen.append(var) or linear(mean, var, *rest))
     torch.nn.Sequential(nn.AvgPool2d(2), nn.ReLU(), nn.Flatten(), nn.Linear(4, 1))(torch.ones(3, 1, 4, 4))
@@ -138,7 +146,7 @@ def test_gaussians_add_and_scale():
     assert_close([*(a - b)], [a.mean - b.mean, a.var + b.var])
     assert_close([*(b.mean + a)], [a.mean + b.mean, a.var])
     assert_close([*(1 - 3 * a / 2)], [1 - 1.5 * a.mean, 2.25 * a.var])
-    assert_close([*sum([a, b])], [(a + b)[0], (a + b).std.square()])
+    assert_close([*sum([a, b])], [(a + b).mean, (a + b).std.square()])
 
 
 @pytest.mark.parametrize(
@@ -153,7 +161,7 @@ def test_gaussians_add_and_scale():
         (lambda: nn.Gaussian(torch.ones(2), torch.ones(3)), ValueError, r"\(2,\).*\(3,\)"),
         (lambda: nn.Gaussian(torch.ones(2), torch.ones(2).double()), TypeError, "float32.*float64"),
         (lambda: nn.Gaussian(torch.ones(2), 1.0), TypeError, "two tensors"),
-        (lambda: torch.nn.Tanh()(gaussian(2)), TypeError, "tanh does not take a Gaussian"),
+        (lambda: torch.nn.ELU()(gaussian(2)), TypeError, "elu does not take a Gaussian.*module ELU"),
         (lambda: gaussian(2) * gaussian(2), TypeError, "another Gaussian"),
         (lambda: nn.MaxPool2d(2, return_indices=True)(torch.ones(1, 2, 2)), ValueError, "return_indices"),
     ],

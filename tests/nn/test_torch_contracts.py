@@ -36,7 +36,7 @@ def passes(net, x):
     return [*out, *torch.autograd.grad((out.mean.square() + out.var).sum(), list(net.parameters()))]
 
 
-@pytest.fixture(params=["torch", "triton"])
+@pytest.fixture(params=["torch", "numba", "triton"])
 def device(request, use_backend):
     return use_backend(request.param)
 
@@ -61,13 +61,15 @@ def test_operators_keep_their_declarations(device):
     mean, var = gaussian(3, 5, dtype=torch.float32, device=device)
     weights = [parameter.detach() for parameter in nn.Linear(5, 5, device=device).parameters()]
     weight, bias, log_var, bias_log_var = weights
+    deltas = mean, var, None, None
     for operator, arguments in [
-        (torch.ops.aebgpu.relu, (mean.T, var.T)),
-        (torch.ops.aebgpu.relu_backward, (mean.T, var.T, mean.T, var.T)),
-        (torch.ops.aebgpu.linear, (mean, var, weight, log_var, bias, bias_log_var, True, True, None)),
-        (torch.ops.aebgpu.linear, (mean, None, weight, log_var, None, None, False, False, None)),
-        (torch.ops.aebgpu.linear_backward, (mean, var, None, mean, None, weight, log_var, None, True, False, None)),
-        (torch.ops.aebgpu.linear_backward, (mean, var, None, mean, var, weight, log_var, bias, False, True, None)),
+        (torch.ops.aebgpu.activate, (mean.T, var.T, "relu", 0.0)),
+        (torch.ops.aebgpu.activate_backward, (mean.T, var.T, mean.T, var.T, "relu", 0.0)),
+        (torch.ops.aebgpu.linear, (mean, var, weight, log_var, bias, bias_log_var, "relu", 0.0, True, None)),
+        (torch.ops.aebgpu.linear, (mean, None, weight, log_var, None, None, "", 0.0, False, None)),
+        (torch.ops.aebgpu.linear_backward, (*deltas, mean, None, weight, log_var, None, "", 0.0, True, False, None)),
+        (torch.ops.aebgpu.linear_backward, (*deltas, mean, var, weight, log_var, bias, "", 0.0, False, True, None)),
+        (torch.ops.aebgpu.write_tape, ([mean.T, var], [mean, None], 0)),
     ]:
         report = torch.library.opcheck(operator, arguments, test_utils="test_faketensor")
         assert set(report.values()) == {"SUCCESS"}
@@ -84,10 +86,10 @@ def test_batches_of_no_row_and_one(device, rows):
 def test_copies_and_conversions_keep_the_function():
     net, x, loaded = Everything(), images(3), Everything()
     _optimizer = optim.ADF(net)
-    assert net.head.is_taped()
+    assert net.head.tape_key()
     loaded.load_state_dict(net.state_dict())
     for other in (copy.deepcopy(net), pickle.loads(pickle.dumps(net)), loaded):
-        assert not other.head.is_taped()
+        assert not other.head.tape_key()
         assert_close(passes(other, x), passes(net, x))
     assert_close(passes(loaded.to(torch.float64), x.double()), passes(net, x), check_dtype=False, rtol=1e-4, atol=1e-5)
     assert loaded.to("meta")(x.double().to("meta")).var.shape == (3, 2)

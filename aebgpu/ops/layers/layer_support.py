@@ -1,13 +1,16 @@
 """What the moment layers' operators share: registration with torch, the backend, and the limits of autograd."""
 
+import functools
+import importlib
 from collections.abc import Callable
+from types import ModuleType
 
 import torch
 from torch import Tensor
 
 from aebgpu.ops import backend
 
-KERNELS: backend.Kernels = {"triton": (torch.float32,)}
+KERNELS: backend.Kernels = {"triton": (torch.float32,), "numba": (torch.float32,)}
 
 
 def register(name: str, run: Callable, shapes: Callable) -> Callable:
@@ -25,12 +28,28 @@ def register(name: str, run: Callable, shapes: Callable) -> Callable:
     return call
 
 
-def uses_triton(*operands: Tensor) -> bool:
-    choice = backend.choose(KERNELS, operands[0].device, operands[0].dtype)
-    return choice.backend == "triton" and all(operand.numel() for operand in operands)
+def chosen_backend(first: Tensor, second: Tensor) -> backend.Backend:
+    """The kernels take no empty operand."""
+    return backend.choose(KERNELS, first.device, first.dtype).backend if first.numel() and second.numel() else "torch"
+
+
+@functools.cache
+def kernels(chosen: backend.Backend, name: str) -> ModuleType:
+    """A module of the chosen backend's folder. Importing it, with Numba or Triton, waits until it is needed."""
+    return importlib.import_module(f"aebgpu.kernels.{'cpu' if chosen == 'numba' else chosen}.{name}")
+
+
+def is_exporting() -> bool:
+    """Whether the graph being recorded must run without this package, and so of torch's own operators."""
+    return torch.compiler.is_exporting() or torch.jit.is_tracing()
 
 
 def refuse_double_backward() -> None:
     """`once_differentiable` would let a gradient penalty through as a constant."""
     if torch.is_grad_enabled():
         raise RuntimeError("moment layers have no second derivative: differentiate them without create_graph=True")
+
+
+def can_wait(tensor: Tensor) -> bool:
+    """Whether the host may read `tensor` now, which it may not while a graph is being compiled or captured."""
+    return not (torch.compiler.is_compiling() or (tensor.is_cuda and torch.cuda.is_current_stream_capturing()))

@@ -1,4 +1,5 @@
 import copy
+import functools
 
 import pytest
 import torch
@@ -6,7 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from aebgpu import nn
+from aebgpu.kernels.cpu import threads
 from tests.nn.checks import assert_as_accurate, gaussian, relative_error, scrambled, seeded  # noqa: F401
+from tests.nn.quadrature import ACTIVATIONS
 from tests.tritonaot import SHARED_MEMORY_LIMITS, compile_launches
 
 tiles = pytest.importorskip("aebgpu.kernels.triton.tiles")
@@ -36,10 +39,29 @@ def case(rows, inputs, units, kind=nn.LinearReLU, uncertain=True, bias=True):
     return scrambled(kind(inputs, units, bias)), x, torch.randn(2, rows, units)
 
 
-def check(use_backend, problem, **options):
+def check(use_backend, problem, backends=("triton", "numba"), **options):
     use_backend("torch")
     definitions, truths = (passes(*problem, "cpu", dtype, **options) for dtype in (torch.float32, torch.float64))
-    assert_as_accurate(passes(*problem, use_backend("triton"), torch.float32, **options), definitions, truths)
+    for backend in backends:
+        assert_as_accurate(passes(*problem, use_backend(backend), torch.float32, **options), definitions, truths)
+
+
+@pytest.mark.parametrize("backend", ["triton", "numba"])
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_fused_activations(use_backend, backend, name):
+    layer, (mean, var), seeds = case(33, 5, 19, functools.partial(nn.Linear, activation=ACTIVATIONS[name][0]))
+    scale = torch.logspace(-2, 1, 33)[:, None]
+    problem = layer, (mean * scale, var * scale**2), seeds
+    truths = passes(*problem, "cpu", torch.float64)
+    values = passes(*problem, use_backend(backend), torch.float32)
+    assert max(map(relative_error, values, truths)) < 1e-5
+
+
+@pytest.mark.parametrize("shape", [(385, 129, 65), (17, 400, 390), (1, 257, 1), (1000, 1, 49)])
+def test_the_cpu_kernel_across_its_blocks_and_threads(use_backend, monkeypatch, shape):
+    monkeypatch.setattr(threads, "_WORK_PER_THREAD", 1)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    check(use_backend, case(*shape), ["numba"])
 
 
 @pytest.mark.parametrize("uncertain", [False, True])
@@ -132,6 +154,15 @@ def test_compiles_and_fits(use_backend, monkeypatch, capability):
         assert kernel.shared <= SHARED_MEMORY_LIMITS[capability]
         assert kernel.spilled <= 256
     assert sum(("wgmma" if capability == 90 else "mma.sync") in kernel.ptx for kernel in kernels) == 3
+
+
+@pytest.mark.usefixtures("tf32")
+def test_a_smooth_activation_compiles_into_the_large_tiles(use_backend, monkeypatch):
+    device = use_backend("triton")
+    monkeypatch.setattr(tiles, "card", lambda _device: H100)
+    problem = case(2048, 768, 768, functools.partial(nn.Linear, activation=nn.GELU()))
+    kernels = compile_launches(lambda: passes(*problem, device, torch.float32), [90])
+    assert max(kernel.spilled for kernel in kernels) <= 256
 
 
 @pytest.mark.gpu

@@ -1,0 +1,5 @@
+"""Optimizers for the layers of `aebgpu.nn`."""
+
+from aebgpu.optim.adf import ADF
+
+__all__ = ["ADF"]
