@@ -11,7 +11,7 @@ from numba import types
 from numba.extending import intrinsic
 
 from aebgpu.kernels.constants import LOG_NOISE_PULL, MAX_ERROR, MAX_LOG_NOISE
-from aebgpu.kernels.cpu import simd
+from aebgpu.kernels.cpu import shuffles, simd
 from aebgpu.kernels.cpu.jit import device_function, kernel
 from aebgpu.kernels.cpu.moments import mills_ratio
 from aebgpu.kernels.cpu.simd import LANES, absolute, exp, load, maximum, minimum, splat, sqrt, store, where
@@ -94,9 +94,10 @@ def _clip(value: Any, limit: Any) -> Any:
 @device_function
 def _normal(outputs: Any, at: int, noise: Any) -> Any:
     """Differentiate log N(y | mean, var + noise), and return the precision and the derivative by log noise."""
-    precision = 1 / (load(outputs.var + at) + noise)
+    var = load(outputs.var + at) + noise
+    precision = 1 / var
     error = load(outputs.y + at) - load(outputs.mean + at)
-    slope = _clip(error * precision, MAX_ERROR * sqrt(precision))
+    slope = _clip(error, MAX_ERROR * sqrt(var)) * precision
     d_noise = 0.5 * noise * (slope * slope - precision)
     store(outputs.slope + at, slope)
     store(outputs.curvature + at, precision)
@@ -143,12 +144,12 @@ def _output_indices(outputs: Any, at: int) -> Any:
 
 @device_function
 def _row_totals(outputs: Any, lanes: Any) -> Any:
-    return simd.total(lanes) if outputs.rows == 1 else lanes
+    return shuffles.total(lanes) if outputs.rows == 1 else lanes
 
 
 @device_function
 def _row_maxima(outputs: Any, lanes: Any) -> Any:
-    return simd.largest(lanes) if outputs.rows == 1 else lanes
+    return shuffles.largest(lanes) if outputs.rows == 1 else lanes
 
 
 @likelihood

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from aebgpu.kernels.cpu import simd
+from aebgpu.kernels.cpu import shuffles, simd
 from aebgpu.kernels.cpu.jit import device_function, subroutine
 from aebgpu.kernels.cpu.likelihoods import room_for_outputs
+from aebgpu.kernels.cpu.shuffles import QUAD
 from aebgpu.kernels.cpu.simd import LANES
 
 PAIR = 2 * LANES
-QUAD = 4
 _RECORD = np.dtype(
     [*((name, np.int64) for name in ("inputs", "width", "height", "size", "start")), ("scale", "f4")], True
 )
@@ -98,9 +98,9 @@ def _exchange_first(layer: Any, packed: Any, flat: Any, packing: bool) -> None:
     for unit in range(0, layer.width, LANES):
         units = min(LANES, layer.width - unit)
         if packing:
-            simd.copy_transposed(packed + 2 * unit * inputs, PAIR, flat + unit * inputs, inputs, units, inputs)
+            shuffles.copy_transposed(packed + 2 * unit * inputs, PAIR, flat + unit * inputs, inputs, units, inputs)
         else:
-            simd.copy_transposed(flat + unit * inputs, inputs, packed + 2 * unit * inputs, PAIR, inputs, units)
+            shuffles.copy_transposed(flat + unit * inputs, inputs, packed + 2 * unit * inputs, PAIR, inputs, units)
 
 
 @device_function

@@ -1,46 +1,64 @@
-"""The forward pass of a stack of networks, with the slabs of rows spread over the cores."""
+"""The forward pass of a stack of networks, with the slabs of rows shared among the cores."""
 
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from aebgpu.kernels.cpu import simd, slab
+from aebgpu.kernels.cpu import shuffles, simd, slab
 from aebgpu.kernels.cpu.jit import kernel
-from aebgpu.kernels.cpu.order import start_order
-from aebgpu.kernels.cpu.simd import LANES, padded, pointer
-from aebgpu.kernels.cpu.threads import run_in_parallel
+from aebgpu.kernels.cpu.order import row_at, start_order
+from aebgpu.kernels.cpu.simd import LANES, padded, pointer, store
+from aebgpu.kernels.cpu.threads import run_interruptibly
 from aebgpu.kernels.stack import Stack, Visits
+
+_FEW_ROWS = 3  # are quicker one by one than in a slab
 
 
 @kernel
-def _predict(thread: int, threads: int, plan: Any, means: Any, variances: Any, table: Any, out: Any) -> None:
+def _predict(
+    thread: int, threads: int, cancelled: Any, plan: Any, means: Any, variances: Any, table: Any, out: Any
+) -> None:
     mode = simd.swap_float_mode(simd.FLUSH_SUBNORMALS)
-    first, last, total = plan[0], plan[-2], plan[-1]
-    memory = simd.aligned(total.z + total.z_square + LANES * padded(first.inputs) + total.weights)
-    chosen, kept = np.empty(LANES, np.int64), pointer(memory.ctypes.data)
-    scratch = kept + total.z
-    rows = scratch + total.z_square
-    square = rows + LANES * padded(first.inputs)
+    first = plan[0]
+    last = plan[-2]
+    total = plan[-1]
+    features = first.inputs - 1
+    memory = simd.aligned(total.z + total.z_square + total.weights + LANES)
+    chosen = np.empty(LANES, np.int64)
     for network in range(len(means)):
-        mean, var, visit = pointer(means[network].ctypes.data), pointer(variances[network].ctypes.data), table[network]
-        order, count = start_order(visit, 0), visit[5]
-        for i in range(plan[1].weights, total.weights):
-            square[i] = mean[i] * mean[i]
-        slabs = padded(count) // LANES
-        for start in range(slabs * thread // threads * LANES, slabs * (thread + 1) // threads * LANES, LANES):
-            slab.gather(visit, order, start, count, first, chosen, rows)
+        kept = pointer(memory.ctypes.data)
+        scratch = kept + total.z
+        square = scratch + total.z_square
+        mean = pointer(means[network].ctypes.data)
+        var = pointer(variances[network].ctypes.data)
+        slab.square_means(plan, mean, square)
+
+        visit = table[network]
+        x = pointer(visit[0])
+        order = start_order(visit, np.int64(0))
+        slabs = padded(visit[5]) // LANES
+        start = slabs * thread // threads * LANES
+        stop = min(slabs * (thread + 1) // threads * LANES, visit[5])
+        while start < stop and not cancelled[0]:
+            rows = LANES if stop - start > _FEW_ROWS else 1
+            if rows == 1:
+                row = x + row_at(order, start) * features
+                for i in range(0, first.inputs, LANES):
+                    store(kept + first.z + i, slab.read_inputs(row, i, first))
+            else:
+                slab.choose(visit, order, start, stop, features, chosen)
+                slab.gather(x, chosen, first, kept + first.z)
             slab.forward(plan, rows, mean, var, square, kept, scratch)
-            for lane in range(min(LANES, count - start)):
-                for k in range(last.width):
-                    out[0, network, start + lane, k] = memory[last.mean + k * LANES + lane]
-                    out[1, network, start + lane, k] = memory[last.var + k * LANES + lane]
+            for moment, source in enumerate((kept + last.mean, kept + last.var)):
+                to = pointer(out[moment, network, start].ctypes.data)
+                shuffles.copy_transposed(to, last.width, source, rows, last.width, min(rows, stop - start))
+            start += rows
     simd.swap_float_mode(mode)
 
 
 def predict(stack: Stack, visits: Visits, out: Tensor) -> None:
     _, networks, rows, _ = out.shape
     work = stack.shape.weights * networks * rows // 4
-    run_in_parallel(
-        _predict, rows // LANES, work, slab.lay_out(stack.shape.sizes), stack.mean, stack.var, visits.table, out
-    )
+    plan = slab.lay_out(stack.shape.sizes)
+    run_interruptibly(_predict, rows // LANES, work, plan, stack.mean, stack.var, visits.table, out)

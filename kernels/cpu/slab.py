@@ -1,4 +1,8 @@
-"""The forward pass of a slab: one vector of rows, in which each unit has one vector for each of its fields."""
+"""The forward pass of a slab: one vector of rows, in which each unit has one vector for each of its fields.
+
+A lone row can have its units along the lanes instead. It goes through the same operations in the same order, so a
+prediction does not depend on the rows that come with it.
+"""
 
 import functools
 from typing import Any
@@ -9,27 +13,37 @@ from aebgpu.kernels.cpu import simd
 from aebgpu.kernels.cpu.jit import device_function, subroutine
 from aebgpu.kernels.cpu.moments import rectify
 from aebgpu.kernels.cpu.order import row_at
-from aebgpu.kernels.cpu.simd import LANES, load, padded, pointer, splat, store
+from aebgpu.kernels.cpu.simd import LANES, load, load_first, pointer, splat, store
 
-# Offsets into what a slab keeps for the rest of its step, and into scratch that the next slab overwrites.
-_KEPT, _SCRATCH = ("z", "z_var", "mean", "var"), ("z_square", "cdf", "density")
+# Offsets into what a slab keeps for the rest of its step, and into scratch that later slabs overwrite.
+_KEPT = "z", "z_var", "mean", "var"
+_SCRATCH = "z_square", "cdf", "density"
 _LAYER = np.dtype(
     [*((name, np.int64) for name in ("inputs", "width", "weights", "sums", *_KEPT, *_SCRATCH)), ("scale", "f4")], True
 )
 
 
-@functools.lru_cache(maxsize=8)
+@functools.lru_cache(maxsize=32)
 def lay_out(sizes: tuple[int, ...]) -> np.ndarray:
     """One record a layer, and a last one whose offsets are the totals. The z are its inputs, scaled by 1/√n."""
     plan = np.zeros(len(sizes), _LAYER)
-    plan["inputs"], plan["width"][:-1] = np.add(sizes, 1), sizes[1:]
+    plan["inputs"] = np.add(sizes, 1)
+    plan["width"][:-1] = sizes[1:]
     plan["scale"] = plan["inputs"] ** -0.5
-    inputs, width = -(-plan["inputs"] // LANES) * LANES, plan["width"]
-    plan["weights"][1:], plan["sums"][1:] = np.cumsum(plan["inputs"] * width)[:-1], np.cumsum(inputs * width)[:-1]
-    for fields, counts in ((_KEPT, [inputs, inputs, width, width]), (_SCRATCH, [inputs] * 3)):
+    width = plan["width"]
+    inputs = simd.padded.py_func(plan["inputs"])
+    uncertain_inputs = np.r_[0, inputs[1:]]
+    plan["weights"][1:] = np.cumsum(plan["inputs"] * width)[:-1]
+    plan["sums"][1:] = np.cumsum(inputs * width)[:-1]
+    vectors = {
+        _KEPT: [inputs, uncertain_inputs, width, width],
+        _SCRATCH: [inputs, uncertain_inputs, uncertain_inputs],
+    }
+    for fields, counts in vectors.items():
         extents = LANES * np.transpose(counts)
-        for name, starts in zip(fields, (extents.cumsum().reshape(extents.shape) - extents).T, strict=True):
-            plan[name] = starts
+        starts = extents.cumsum().reshape(extents.shape) - extents
+        for name, offsets in zip(fields, starts.T, strict=True):
+            plan[name] = offsets
     return plan
 
 
@@ -38,77 +52,109 @@ def multiply(
     out: Any, out_step: int, a: Any, a_step: int, a_depth: int, b: Any, b_depth: int, count: int, depth: int, add: bool
 ) -> None:
     """For i < count, set or `add` to vector i of `out` the sum over k < depth of number a[i, k] times vector b[k]."""
+    sums = simd.local_tile()
     for first in range(0, count, 8):
-        last = min(count - 1 - first, 7)  # past the end, the last row is repeated
-        a0 = a + first * a_step
-        a1, a2, a3 = a0 + min(1, last) * a_step, a0 + min(2, last) * a_step, a0 + min(3, last) * a_step
-        a4, a5, a6 = a0 + min(4, last) * a_step, a0 + min(5, last) * a_step, a0 + min(6, last) * a_step
-        a7 = a0 + last * a_step
-        s0 = s1 = s2 = s3 = s4 = s5 = s6 = s7 = splat(0)
+        last = count - 1 - first
+        for i in range(8):
+            store(sums + i * LANES, 0)
         for k in range(depth):
-            lanes, at = load(b + k * b_depth), k * a_depth
-            s0, s1, s2, s3 = s0 + lanes * a0[at], s1 + lanes * a1[at], s2 + lanes * a2[at], s3 + lanes * a3[at]
-            s4, s5, s6, s7 = s4 + lanes * a4[at], s5 + lanes * a5[at], s6 + lanes * a6[at], s7 + lanes * a7[at]
-        sums = s0, s1, s2, s3, s4, s5, s6, s7
+            lanes = load(b + k * b_depth)
+            for i in range(8):  # past the end, the last row is repeated
+                row = a + (first + (i if i < last else last)) * a_step
+                store(sums + i * LANES, load(sums + i * LANES) + lanes * row[k * a_depth])
         for i in range(8):
             if i <= last:
                 to = out + (first + i) * out_step
-                store(to, load(to) + sums[i] if add else sums[i])
+                store(to, load(to) + load(sums + i * LANES) if add else load(sums + i * LANES))
+
+
+@subroutine
+def _apply_to_row(out: Any, weights: Any, z: Any, width: int, inputs: int, add: bool) -> None:
+    tile = simd.local_tile()
+    for unit in range(0, width, LANES):
+        total = splat(0)
+        for start in range(0, inputs, LANES):
+            for lane in range(LANES):
+                row = weights + min(unit + lane, width - 1) * inputs
+                store(tile + lane * LANES, load_first(row + start, inputs - start))
+            simd.transpose(tile, tile, LANES)
+            for i in range(min(LANES, inputs - start)):
+                total += load(tile + i * LANES) * z[start + i]
+        store(out + unit, load(out + unit) + total if add else total)
 
 
 @device_function
-def apply_weights(out: Any, weights: Any, inputs: Any, layer: Any, add: bool) -> None:
-    multiply(out, LANES, weights, layer.inputs, 1, inputs, LANES, layer.width, layer.inputs, add)
+def apply_weights(out: Any, weights: Any, z: Any, layer: Any, rows: int, add: bool) -> None:
+    if rows == 1:
+        _apply_to_row(out, weights + layer.weights, z, layer.width, layer.inputs, add)
+    else:
+        multiply(out, LANES, weights + layer.weights, layer.inputs, 1, z, LANES, layer.width, layer.inputs, add)
 
 
-@subroutine
-def gather(visit: Any, order: Any, start: int, stop: int, layer: Any, chosen: Any, rows: Any) -> None:
-    """Copy the scaled inputs of a slab to `rows`, row by row, and their indices to `chosen`."""
-    x, features, stride, scale = pointer(visit[0]), layer.inputs - 1, padded(layer.inputs), layer.scale
-    for lane in range(LANES):  # lanes past `stop` repeat the last row
-        chosen[lane] = row_at(order, min(start + lane, stop - 1))
-        simd.prefetch_row(x + chosen[lane] * features, features)
+@device_function
+def square_means(plan: Any, mean: Any, square: Any) -> None:
+    """Of the weights after the first layer, whose inputs alone have no variance. `square` has a vector to spare."""
+    end = plan[-1].weights
+    for at in range(plan[1].weights, end, LANES):
+        lanes = load_first(mean + at, end - at)
+        store(square + at, lanes * lanes)
+
+
+@device_function
+def choose(visit: Any, order: Any, start: int, stop: int, features: int, chosen: Any) -> None:
+    """Find the rows of a slab, and start to fetch them. Lanes past `stop` repeat the last row."""
     for lane in range(LANES):
-        source, to = x + chosen[lane] * features, rows + lane * stride
-        store(to + (stride - LANES), 0)
-        for i in range(0, features - LANES + 1, LANES):
-            store(to + i, load(source + i) * scale)
-        for i in range(features - features % LANES, features):
-            to[i] = source[i] * scale
-        to[features] = scale
+        chosen[lane] = row_at(order, min(start + lane, stop - 1))
+        simd.prefetch_row(pointer(visit[0]) + chosen[lane] * features, features)
+
+
+@device_function
+def read_inputs(row: Any, start: int, first: Any) -> Any:
+    """A vector of a row's scaled inputs, which end with the bias and then zeros."""
+    left = first.inputs - 1 - start
+    return simd.where(simd.lane_indices() != left, load_first(row + start, left), 1) * first.scale
+
+
+@device_function
+def gather(x: Any, chosen: Any, first: Any, z: Any) -> None:
+    tile = simd.local_tile()
+    for start in range(0, first.inputs, LANES):
+        for lane in range(LANES):
+            store(tile + lane * LANES, read_inputs(x + chosen[lane] * (first.inputs - 1), start, first))
+        simd.transpose(z + start * LANES, tile, LANES)
 
 
 @subroutine
-def forward(plan: Any, rows: Any, mean: Any, var: Any, square: Any, kept: Any, scratch: Any) -> None:
-    """Run gathered `rows` through weights with the given means, variances and squared means."""
+def forward(plan: Any, rows: int, mean: Any, var: Any, square: Any, kept: Any, scratch: Any) -> None:
+    """Run one row, or LANES, from the first layer's z through weights of these means, variances and squared means."""
     for index in range(len(plan) - 1):
         layer = plan[index]
-        z, z_var, z_square = kept + layer.z, kept + layer.z_var, scratch + layer.z_square
+        z = kept + layer.z
+        z_square = scratch + layer.z_square
         if index == 0:
-            for i in range(0, layer.inputs, LANES):
-                simd.transpose(z + i * LANES, rows + i, padded(layer.inputs))
-            for at in range(0, layer.inputs * LANES, LANES):
+            for at in range(0, layer.inputs * rows, LANES):
                 store(z_square + at, load(z + at) * load(z + at))
         else:
-            _rectify_inputs(layer, kept + plan[index - 1].mean, kept + plan[index - 1].var, kept, scratch)
-        apply_weights(kept + layer.mean, mean + layer.weights, z, layer, False)
-        apply_weights(kept + layer.var, var + layer.weights, z_square, layer, False)
+            _rectify_inputs(plan[index - 1], layer, rows, kept, scratch)
+        apply_weights(kept + layer.mean, mean, z, layer, rows, np.False_)
+        apply_weights(kept + layer.var, var, z_square, layer, rows, np.False_)
         if index > 0:
-            apply_weights(kept + layer.var, square + layer.weights, z_var, layer, True)
+            apply_weights(kept + layer.var, square, kept + layer.z_var, layer, rows, np.True_)
 
 
 @device_function
-def _rectify_inputs(layer: Any, mean: Any, var: Any, kept: Any, scratch: Any) -> None:
-    z, z_var, z_square, scale = kept + layer.z, kept + layer.z_var, scratch + layer.z_square, layer.scale
-    cdf, density, bias = scratch + layer.cdf, scratch + layer.density, (layer.inputs - 1) * LANES
+def _rectify_inputs(below: Any, layer: Any, rows: int, kept: Any, scratch: Any) -> None:
+    scale = layer.scale
+    bias = below.width * rows
     for at in range(0, bias, LANES):
-        out_mean, out_var, out_cdf, out_density = rectify(load(mean + at), load(var + at))
-        out_mean, out_var = out_mean * scale, out_var * (scale * scale)
-        store(z + at, out_mean)
-        store(z_var + at, out_var)
-        store(z_square + at, out_mean * out_mean + out_var)
-        store(cdf + at, out_cdf)
-        store(density + at, out_density)
-    store(z + bias, scale)
-    store(z_var + bias, 0)
-    store(z_square + bias, scale * scale)
+        z, z_var, cdf, density = rectify(load(kept + below.mean + at), load(kept + below.var + at))
+        z *= scale
+        z_var *= scale * scale
+        store(kept + layer.z + at, z)
+        store(kept + layer.z_var + at, z_var)
+        store(scratch + layer.z_square + at, z * z + z_var)
+        store(scratch + layer.cdf + at, cdf)
+        store(scratch + layer.density + at, density)
+    store(kept + layer.z + bias, scale)
+    store(kept + layer.z_var + bias, 0)
+    store(scratch + layer.z_square + bias, scale * scale)

@@ -10,13 +10,15 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from aebgpu.kernels.cpu import likelihoods, packing, simd
+from aebgpu.kernels.cpu import likelihoods, packing, shuffles, simd
 from aebgpu.kernels.cpu.gamma import absorb_log_noise, absorb_precision
-from aebgpu.kernels.cpu.jit import device_function, kernel
+from aebgpu.kernels.cpu.jit import device_function, kernel, section
 from aebgpu.kernels.cpu.moments import rectify, rectify_backward
 from aebgpu.kernels.cpu.order import row_at, start_order
-from aebgpu.kernels.cpu.packing import PAIR, QUAD, locate
+from aebgpu.kernels.cpu.packing import PAIR, locate
+from aebgpu.kernels.cpu.shuffles import QUAD
 from aebgpu.kernels.cpu.simd import LANES, absolute, load, padded, pointer, splat, store, where
+from aebgpu.kernels.cpu.slab import read_inputs
 from aebgpu.kernels.cpu.threads import run_interruptibly
 from aebgpu.kernels.stack import GAUSSIAN, Stack, Visits
 
@@ -27,15 +29,14 @@ _RISKY = 0.99  # a share of a variance that, with rounding, might be all of it
 @device_function
 def _read_row(x: Any, first: Any, now: Any, before: Any, active: Any) -> int:
     """Put a row's scaled inputs and their squares in `now`, and list and count those `active` in it or `before`."""
-    features = first.inputs - 1
     squares = now + padded(first.inputs)
     count = 0
     for i in range(0, first.inputs, LANES):
-        inputs = where(simd.lane_indices() != features - i, simd.load_first(x + i, features - i), 1) * first.scale
+        inputs = read_inputs(x, i, first)
         store(now + i, inputs)
         store(squares + i, inputs * inputs)
         nonzero = absolute(inputs) + absolute(load(before + i)) != 0
-        simd.list_lanes(active + count, nonzero, i)
+        shuffles.list_lanes(active + count, nonzero, i)
         count += simd.count(nonzero)
     return count
 
@@ -62,7 +63,7 @@ def _update_and_forward(first: Any, before: Any, now: Any, active: Any, count: i
         curvature = load(first.d_var + unit)
         mean = var = other_mean = other_var = splat(0)  # two sums take turns, so that neither waits for the last
         for index in range(first.inputs if dense else count):
-            i = index if dense else simd.listed(active + index)
+            i = index if dense else shuffles.listed(active + index)
             at = weights + i * PAIR
             v = load(at + LANES)
             gain = v * before[i]
@@ -125,11 +126,11 @@ def _forward(below: Any, layer: Any) -> None:
             b = _add_products(b, at + PAIR, below, i)
             c = _add_products(c, at + 2 * PAIR, below, i)
             d = _add_products(d, at + 3 * PAIR, below, i)
-        store(layer.mean_quads + unit * (LANES // QUAD), simd.quad_sums(a[0], b[0], c[0], d[0]))
-        store(layer.var_quads + unit * (LANES // QUAD), simd.quad_sums(a[1], b[1], c[1], d[1]))
+        store(layer.mean_quads + unit * (LANES // QUAD), shuffles.quad_sums(a[0], b[0], c[0], d[0]))
+        store(layer.var_quads + unit * (LANES // QUAD), shuffles.quad_sums(a[1], b[1], c[1], d[1]))
     for unit in range(0, layer.size, LANES):
-        mean = simd.join_quad_sums(layer.mean_quads + unit * (LANES // QUAD))
-        var = simd.join_quad_sums(layer.var_quads + unit * (LANES // QUAD))
+        mean = shuffles.join_quad_sums(layer.mean_quads + unit * (LANES // QUAD))
+        var = shuffles.join_quad_sums(layer.var_quads + unit * (LANES // QUAD))
         store(layer.mean + unit, mean * layer.scale)
         store(layer.var + unit, var * (layer.scale * layer.scale))
 
@@ -205,6 +206,7 @@ def _set_output_deltas(outputs: Any, last: Any, weight: float) -> Any:
 
 @device_function
 def _update_noise(noise: Any, outputs: Any, weight: float, published: bool) -> None:
+    """The `published` update holds for Gaussian noise and rows of weight one."""
     for k in range(len(noise)):
         a = noise[k, 0]
         b = noise[k, 1]
@@ -217,7 +219,7 @@ def _update_noise(noise: Any, outputs: Any, weight: float, published: bool) -> N
         noise[k, 1] = b
 
 
-@device_function
+@section
 def _sweep(
     cancelled: Any,
     plan: Any,

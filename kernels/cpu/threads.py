@@ -6,7 +6,7 @@ Plain threads, unlike Numba's own, are safe across `fork` and when several calle
 import functools
 import os
 from collections.abc import Callable
-from concurrent import futures
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
 import numpy as np
@@ -31,10 +31,10 @@ def run_interruptibly(function: Callable[..., None], jobs: int, work: int, *argu
     shares = _shares(function, jobs, work, (cancelled, *arguments))
     if work < _LONG_WORK:
         return _run(shares)
-    running: list[futures.Future[None]] = []
+    running: list[Future[None]] = []
     try:  # Python handles a signal only if this thread stays out of the kernel
-        running.extend(map(_pool().submit, shares))
-        futures.wait(running)
+        running.extend(map(_start, shares))
+        wait(running)
     finally:
         cancelled[0] = 1
         _finish(running)
@@ -48,14 +48,26 @@ def _shares(function: Callable[..., None], jobs: int, work: int, arguments: tupl
 
 
 def _run(shares: list[Callable[[], None]]) -> None:
-    running = [_pool().submit(share) for share in shares[1:]]
+    running = [_start(share) for share in shares[1:]]
     try:
         shares[0]()
     finally:
         _finish(running)
 
 
-def _finish(running: list[futures.Future[None]]) -> None:
+def _start(share: Callable[[], None]) -> Future[None]:
+    try:
+        return _pool().submit(share)
+    except RuntimeError as error:
+        if "shutdown" not in str(error):
+            raise
+    share()  # pools close when the main thread ends, but another may still be fitting
+    done: Future[None] = Future()
+    done.set_result(None)
+    return done
+
+
+def _finish(running: list[Future[None]]) -> None:
     """Kernels know the rows only by their addresses, so none may outlive its caller."""
     for error in [each.exception() for each in running]:
         if error is not None:
@@ -63,9 +75,9 @@ def _finish(running: list[futures.Future[None]]) -> None:
 
 
 @functools.cache
-def _pool() -> futures.ThreadPoolExecutor:
+def _pool() -> ThreadPoolExecutor:
     """Its threads start on demand, so no caller waits for another's."""
-    return futures.ThreadPoolExecutor(max_workers=4096, thread_name_prefix="aebgpu")
+    return ThreadPoolExecutor(max_workers=4096, thread_name_prefix="aebgpu")
 
 
 if hasattr(os, "register_at_fork"):
