@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, settings
 
 from aebgpu.kernels.cuda import runtime
 from aebgpu.ops import backend
-from tests import hostcuda
+from tests.emulation import cards, ptx
 
 
 def mend_the_interpreter_of_triton_3_6():
@@ -89,7 +89,7 @@ def gpu(request):
 def use_backend(monkeypatch):
     """`use_backend("cuda", "triton")` makes operations run those kernels, and returns the device to put tensors on.
 
-    Without a GPU that is the CPU: CUDA source is built for the host and Triton is interpreted.
+    Without a GPU that is the CPU: the CUDA kernels' PTX is emulated and Triton is interpreted.
     `use_backend("torch")` leaves only the definitions.
     """
 
@@ -100,8 +100,11 @@ def use_backend(monkeypatch):
         monkeypatch.setattr(backend, "serves", lambda name, _device: name in names)
         if not HAS_GPU:
             monkeypatch.setattr(backend, "missing_library", lambda _name: None)
-            monkeypatch.setattr(runtime, "launch", hostcuda.launch)
-            monkeypatch.setattr(runtime, "shared_memory_limit", lambda _device: hostcuda.SHARED_MEMORY_LIMIT)
+            monkeypatch.setattr(runtime, "launch", ptx.launch)
+            monkeypatch.setattr(
+                runtime, "shared_memory_limit", lambda _device: cards.H100.shared_memory_per_block_optin
+            )
+            ptx.follow_visits(monkeypatch)
         return torch.device("cuda" if on_gpu else "cpu")
 
     return use

@@ -42,6 +42,15 @@ GPU_STEP_WEIGHT = 0.04e-9
 """For one multiprocessor, each weight and each row of a minibatch."""
 GPU_MULTIPROCESSORS = 132
 
+LAPACK_EIGH = 4.7e-8
+"""A float64 eigendecomposition on the CPU, over n². It holds up to the kernel's largest n."""
+SLOW_FLOAT64_EIGH = 1.4e-8
+"""The same in the Jacobi kernel, over n³, on one multiprocessor of a card with few float64 units."""
+ROUND_TRIP = 0.3e-3
+"""To wait for the GPU, fetch a result, and send one back."""
+FAST_FLOAT64_CARDS = {(6, 0), (7, 0), (8, 0), (9, 0), (10, 0)}
+"""By compute capability. The others run float64 at 1/32 or 1/64 of the rate of float32."""
+
 _SMALLEST_AUTOMATIC_BATCH = 32
 _LARGEST_AUTOMATIC_BATCH = 4096
 
@@ -97,6 +106,15 @@ def gpu_seconds(work: Sequence[Work], multiprocessors: int) -> float:
     launches = GPU_EPOCH * sum(each.epochs for each in work)
     upload = GPU_UPLOAD * max(each.rows * each.shape.sizes[0] for each in work)
     return upload + max(longest, total, launches)
+
+
+def lapack_is_quicker(matrices: int, n: int, device: torch.device) -> bool:
+    """Whether float64 eigenproblems that are on a GPU, and small enough for the kernel, are worth a trip to the CPU."""
+    card = torch.cuda.get_device_properties(device)
+    if (card.major, card.minor) in FAST_FLOAT64_CARDS:
+        return False
+    waves = math.ceil(matrices / card.multi_processor_count)
+    return ROUND_TRIP + matrices * LAPACK_EIGH * n**2 < waves * SLOW_FLOAT64_EIGH * n**3
 
 
 def _gpu_load(work: Work, multiprocessors: int) -> _Load:

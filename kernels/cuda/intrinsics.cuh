@@ -1,5 +1,5 @@
-// What only a GPU compiler understands. The host build in tests/hostcuda has its own versions.
-#ifdef __CUDACC__
+// Shared memory, asynchronous copies and numbered barriers.
+
 __device__ __forceinline__ char* dynamic_shared() {
     extern __shared__ __align__(16) char bytes[];
     return bytes;
@@ -25,4 +25,3 @@ template <int BARRIER, int THREADS>
 __device__ __forceinline__ void meet() {
     asm volatile("bar.sync %0, %1;" ::"n"(BARRIER), "n"(THREADS) : "memory");
 }
-#endif

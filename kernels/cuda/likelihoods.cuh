@@ -1,87 +1,68 @@
-// The likelihoods: the slope and curvature of one row's log Z by the mean of each output.
+// The likelihoods of ops/pbp/likelihoods.py. The sweep finds one by its name in this namespace.
+//
+// Each takes a `Row`, does the work that the outputs share, and returns a function from an output's index to its
+// `Evidence`. A likelihood with noises gives the derivative by noise k with output k.
 
-// Short loops over the outputs are unrolled, which keeps their arrays in registers.
-__device__ constexpr int unrolled(int count) { return count <= 32 ? count : 1; }
-
-struct Bend { float slope, curvature; };
-
-// What one target says about its mean, its log noise, and the logarithm of its base noise.
 struct Evidence {
-    Bend mean, log_noise;
-    float d_noise;
+    float slope, curvature;  // of log Z, by the output's mean
+    float d_noise;           // the derivative of log Z by the logarithm of the noise variance
 };
 
 __device__ __forceinline__ float clip(float value, float limit) { return fminf(fmaxf(value, -limit), limit); }
 
-__device__ __forceinline__ Evidence gaussian(float y, Moments out, float noise) {
-    const float root = rsqrtf(out.var + noise), slope = clip((y - out.mean) * root, MAX_ERROR) * root;
-    return {{slope, root * root}, {}, 0.5f * noise * (slope * slope - root * root)};
+__device__ __forceinline__ Evidence normal_evidence(float y, Moments out, float noise) {
+    const float root = rsqrtf(out.var + noise);
+    const float slope = clip((y - out.mean) * root, MAX_ERROR) * root;
+    return {slope, root * root, 0.5f * noise * (slope * slope - root * root)};
 }
 
-__device__ __forceinline__ Evidence heteroscedastic(float y, Moments out, Moments log_noise, float base) {
-    const float centre = clip(log_noise.mean, MAX_LOG_NOISE), noise = base * expf(centre);
-    const Evidence seen = gaussian(y, out, noise);
-    const float share = noise * seen.mean.curvature;
-    const float information = share * (0.5f * share + fmaxf(seen.d_noise, 0)) + LOG_NOISE_PULL;
-    const float damping = 1 / (1 + log_noise.var * information);
-    return {seen.mean, {(seen.d_noise - LOG_NOISE_PULL * centre) * damping, information * damping}, seen.d_noise};
+namespace likelihoods {
+
+__device__ __forceinline__ auto gaussian(Row row) {
+    return [=](int k) { return normal_evidence(row.targets[k], row.output(k), row.noises[k]); };
 }
 
-__device__ __forceinline__ Bend probit(float y, Moments out) {
-    const float scale = (2 * y - 1) * rsqrtf(1 + out.var), z = out.mean * scale;
-    const float pdf = normal_pdf(z), mills = mills_ratio(fabsf(z)), hazard = z > 0 ? pdf / (1 - pdf * mills) : 1 / mills;
-    return {hazard * scale, clip(hazard * (hazard + z), 1) * scale * scale};
+__device__ __forceinline__ auto heteroscedastic(Row row) {
+    return [=](int k) {
+        const int target = k < TARGETS ? k : k - TARGETS;
+        const Moments log_noise = row.output(TARGETS + target);
+        const float centre = clip(log_noise.mean, MAX_LOG_NOISE);
+        const float noise = row.noises[target] * expf(centre);
+        const Evidence seen = normal_evidence(row.targets[target], row.output(target), noise);
+        const float share = noise * seen.curvature;
+        const float information = share * (0.5f * share + fmaxf(seen.d_noise, 0)) + LOG_NOISE_PULL;
+        const float damping = 1 / (1 + log_noise.var * information);
+        return k < TARGETS ? seen : Evidence{(seen.d_noise - LOG_NOISE_PULL * centre) * damping, information * damping};
+    };
 }
 
-template <int CLASSES>
-__device__ __forceinline__ void softmax(int y, const Moments* out, Bend* bends) {
-    Moments truth = {};
-    float scale[CLASSES], odds[CLASSES], top = 0, total = 0, first = 0, second = 0;
-#pragma unroll(unrolled(CLASSES))
-    for (int k = 0; k < CLASSES; k++) truth += Moments{(k == y) * out[k].mean, (k == y) * out[k].var};
-#pragma unroll(unrolled(CLASSES))
-    for (int k = 0; k < CLASSES; k++) {
-        scale[k] = k == y ? 0 : rsqrtf(1 + 0.39269908f * (truth.var + out[k].var));
-        odds[k] = (out[k].mean - truth.mean) * scale[k];
-        top = fmaxf(top, odds[k]);
-    }
-#pragma unroll(unrolled(CLASSES))
-    for (int k = 0; k < CLASSES; k++) {
-        odds[k] = expf(odds[k] - top);
-        total += odds[k], first += odds[k] * scale[k], second += odds[k] * scale[k] * scale[k];
-    }
-    first /= total, second /= total;
-#pragma unroll(unrolled(CLASSES))
-    for (int k = 0; k < CLASSES; k++) {
-        const float p = odds[k] / total;
-        bends[k] = k == y ? Bend{first, second - first * first} : Bend{-p * scale[k], p * (1 - p) * scale[k] * scale[k]};
-    }
+__device__ __forceinline__ auto probit(Row row) {
+    return [=](int k) {
+        const Moments out = row.output(k);
+        const float scale = (2 * row.targets[0] - 1) * rsqrtf(1 + out.var);
+        const float z = out.mean * scale;
+        const float pdf = normal_pdf(z);
+        const float mills = mills_ratio(fabsf(z));
+        const float hazard = z > 0 ? pdf / (1 - pdf * mills) : 1 / mills;
+        return Evidence{hazard * scale, clip(hazard * (hazard + z), 1) * scale * scale};
+    };
 }
 
-// Target k of a regression; `output(i)` gives the moments of output i.
-template <class Outputs>
-__device__ __forceinline__ Evidence observe_target(int k, float y, float noise, Outputs output) {
-    if constexpr (LIKELIHOOD == GAUSSIAN) return gaussian(y, output(k), noise);
-    else return heteroscedastic(y, output(k), output(NOISES + k), noise);
+__device__ __forceinline__ auto softmax(Row row) {
+    const int y = min(unsigned(row.targets[0]), OUTPUTS - 1u);
+    const Moments truth = row.output(y);
+    const auto scale = [=](int k) { return (k != y) * rsqrtf(1 + 0.39269908f * (truth.var + row.output(k).var)); };
+    const auto margin = [=](int k) { return (row.output(k).mean - truth.mean) * scale(k); };
+    const float top = row.max(margin);
+    const auto odds = [=](int k) { return expf(margin(k) - top); };
+    const float inverse_total = 1 / row.sum(odds);
+    const float first = inverse_total * row.sum([=](int k) { return odds(k) * scale(k); });
+    const float second = inverse_total * row.sum([=](int k) { return odds(k) * scale(k) * scale(k); });
+    return [=](int k) {
+        const float p = odds(k) * inverse_total;
+        const Evidence of_rival = {-p * scale(k), p * (1 - p) * scale(k) * scale(k)};
+        return k == y ? Evidence{first, second - first * first} : of_rival;
+    };
 }
 
-template <int OUTPUTS>
-__device__ __forceinline__ void differentiate(const float* y, const float* noise, const Moments* out, Bend* bends) {
-    if constexpr (LIKELIHOOD == PROBIT) bends[0] = probit(y[0], out[0]);
-    if constexpr (LIKELIHOOD == SOFTMAX) softmax<OUTPUTS>(y[0], out, bends);
-#pragma unroll(unrolled(OUTPUTS))
-    for (int k = 0; k < NOISES; k++) {
-        const Evidence evidence = observe_target(k, y[k], noise[k], [&](int i) { return out[i]; });
-        bends[k] = evidence.mean;
-        if constexpr (LIKELIHOOD == HETEROSCEDASTIC) bends[NOISES + k] = evidence.log_noise;
-    }
-}
-
-// ops.pbp.likelihoods.repeats
-template <int OUTPUTS>
-__device__ __forceinline__ float repeats(float weight, const Moments* out, const Bend* bends) {
-    float explained = 0;
-#pragma unroll(unrolled(OUTPUTS))
-    for (int k = 0; k < OUTPUTS; k++) explained = fmaxf(explained, out[k].var * bends[k].curvature);
-    return weight / fmaxf(1 + (weight - 1) * explained, 1e-6f);
-}
+}  // namespace likelihoods

@@ -21,6 +21,7 @@ extern "C" __global__ void __launch_bounds__(32) refine(
             }
             prior = {__shfl_sync(~0u, prior.a, lane), __shfl_sync(~0u, prior.b, lane)};
         }
+        __syncwarp();  // every lane has read what some now write
         if (own_cavity.a == 0) continue;
         precisions[i] = fmax((own_cavity.a - 1) / own_cavity.b, least_precision);
         shapes[i] = own_posterior.a - own_cavity.a, rates[i] = own_posterior.b - own_cavity.b;

@@ -21,9 +21,11 @@ class Kernel(NamedTuple):
     @property
     def source(self) -> str:
         # Joined rather than included, since CuPy's disk cache would not notice a changed header.
-        folder = resources.files(__package__)
-        texts = ((folder / file).read_text(encoding="utf-8") for file in ("intrinsics.cuh", *self.files))
-        return "\n".join((self.definitions, *texts))
+        return "\n".join((self.definitions, *map(read, ("intrinsics.cuh", *self.files))))
+
+
+def read(file: str) -> str:
+    return (resources.files(__package__) / file).read_text(encoding="utf-8")
 
 
 def launch(kernel: Kernel, blocks: int, threads: int, *arguments: Argument, shared_bytes: int = 0) -> None:
@@ -31,7 +33,8 @@ def launch(kernel: Kernel, blocks: int, threads: int, *arguments: Argument, shar
     import cupy
 
     device = next(argument.device for argument in arguments if isinstance(argument, torch.Tensor))
-    with cupy.cuda.Device(device.index), cupy.cuda.Stream.from_external(torch.cuda.current_stream(device)):
+    # CuPy's own guard would switch back to GPU 0 on the way out, and so open a context there.
+    with torch.cuda.device(device), cupy.cuda.Stream.from_external(torch.cuda.current_stream(device)):
         function = _compile(kernel, device.index)
         if shared_bytes > function.max_dynamic_shared_size_bytes:
             function.max_dynamic_shared_size_bytes = shared_bytes

@@ -31,7 +31,8 @@ __device__ __forceinline__ void for_rows(Context& c, const Visit& visit, int tur
         if (STAGING) stage_chunk(c, visit, turn, start + CHUNK, stop);
 #pragma unroll 1
         for (int position = start; position < min(start + CHUNK, stop); position++) {
-            c.row = staged(c, position), c.parity = position % 2;
+            c.staged = staged(c, position);
+            c.parity = position % 2;
             absorb();
         }
     }
@@ -49,11 +50,13 @@ __device__ __forceinline__ void keep_noise(Context& c, const Visit& visit, int s
     };
     for_noises([&](Gamma& noise, int k) { noise = stored[k]; });
     for_rows<false>(c, visit, 0, stop, [&] {
-        for_noises([&](Gamma& noise, int k) { c.noise()[k] = noise.variance(); });
+        for_noises([&](Gamma& noise, int k) { c.noises()[k] = noise.variance(); });
         meet<EVERYONE, THREADS>();
+        const Row row = c.row();
+        const auto evidence = likelihoods::LIKELIHOOD(row);
         for_noises([&](Gamma& noise, int k) {
-            const Evidence seen = observe_target(k, c.row[TARGETS_AT + k], noise.variance(), [&](int i) { return c.output(i); });
-            if (LIKELIHOOD == GAUSSIAN && c.weight() == 1) noise.absorb(c.output(k).var, seen.mean.slope / seen.mean.curvature, true);
+            const Evidence seen = evidence(k);
+            if (PUBLISHED_NOISE_UPDATE && c.weight() == 1) noise.absorb(row.output(k).var, seen.slope / seen.curvature, true);
             else noise.absorb_log_noise(c.weight(), c.weight() * seen.d_noise);
         });
     });

@@ -16,8 +16,7 @@ from aebgpu.kernels.cuda import runtime
 from aebgpu.kernels.stack import Visits
 from aebgpu.kernels.triton import minibatch, tiles
 from aebgpu.ops import backend, cost, selfcheck
-from tests import hostcuda
-from tests.emulation import cards, tensors
+from tests.emulation import cards, ptx, tensors
 from tests.emulation.streams import Event, Stream
 
 _ROOT = str(Path(__file__).parents[2])
@@ -92,6 +91,7 @@ class PretendGPU:
         patch(backend, "implementation", functools.partial(self._implementation, backend.implementation))
         self._monkeypatch.setitem(sys.modules, "cupy", _module("cupy", __version__="14.0.0"))
         patch(runtime, "launch", self._launch_cuda)
+        ptx.follow_visits(self._monkeypatch)
         patch(KernelInterface, "__getitem__", self._triton_launcher(KernelInterface.__getitem__))
         try:
             with tensors.modes(self):
@@ -234,7 +234,8 @@ class PretendGPU:
             self._thread.graph.append(launch)
 
     def _launch_cuda(self, kernel, blocks, threads, *arguments, shared_bytes=0):
-        run = functools.partial(hostcuda.launch, kernel, blocks, threads, *arguments, shared_bytes=shared_bytes)
+        options = {"shared_bytes": shared_bytes, "card": self.card}
+        run = functools.partial(ptx.launch, kernel, blocks, threads, *arguments, **options)
         with torch.cuda.device_of(tensors.tensors_in(arguments)[0]):
             self._launch(kernel.name, arguments, run)
 

@@ -2,7 +2,6 @@
 
 import copy
 import re
-import shutil
 import sys
 import warnings
 from pkgutil import resolve_name, walk_packages
@@ -49,8 +48,7 @@ def no_cupy(_machine, monkeypatch):
 
 def no_c_compiler(_machine, monkeypatch):
     monkeypatch.setattr(KernelInterface, "__getitem__", raising(RuntimeError("Failed to find C compiler.")))
-    monkeypatch.setattr(shutil, "which", lambda name, real=shutil.which: real(name) if name == "g++" else None)
-    monkeypatch.delenv("CC", raising=False)
+    monkeypatch.setenv("CC", "absent-compiler")
     return r"Failed to find C compiler.*Install gcc"
 
 

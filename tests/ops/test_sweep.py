@@ -92,24 +92,38 @@ def test_any_shape(shape):
 
 @pytest.mark.parametrize("backend", ["numba", "cuda"])
 def test_outliers_skip_the_same_updates(use_backend, backend):
-    skipped = check_against_definition(ODD_SHAPES[1], [4, 4, 5, 6], use_backend(backend), outlier=1000.0)
+    """No variance of this problem falls almost to zero, where the last bit of a GPU's fast math would decide it."""
+    skipped = check_against_definition(ODD_SHAPES[1], [1, 2, 3, 3], use_backend(backend), outlier=1000.0, seed=5)
     assert sum(skipped) > 0
 
 
+@pytest.mark.parametrize("classes", [7, 26, 100, 1000])
+@pytest.mark.parametrize("backend", ["numba", "cuda"])
+def test_many_classes(use_backend, poisoned_memory, backend, classes):
+    check_against_definition(Shape((16, 50, classes), SOFTMAX), [9, 9], use_backend(backend))
+
+
 @pytest.mark.parametrize(
-    ("shape", "shared_bytes", "homes"),
+    ("shape", "shared_bytes", "homes", "thin_output"),
     [
-        (Shape((90, 100, 100, 100, 2), HETEROSCEDASTIC), 99_000, "REGISTERS REGISTERS GLOBAL REGISTERS"),
-        (Shape((300, 20, 120, 120, 1), GAUSSIAN), 99_000, "GLOBAL REGISTERS GLOBAL REGISTERS"),
-        (Shape((3, 500, 33), GAUSSIAN), 99_000, "SHARED GLOBAL"),
-        (Shape((9, 60, 8, 40), SOFTMAX), 256, "GLOBAL GLOBAL REGISTERS"),
+        (Shape((784, 50, 1), GAUSSIAN), 64_000, "REGISTERS+SHARED+GLOBAL REGISTERS", True),
+        (Shape((90, 100, 100, 100, 2), HETEROSCEDASTIC), 64_000, "REGISTERS REGISTERS GLOBAL REGISTERS", True),
+        (Shape((138, 55, 28, 590, 5), GAUSSIAN), 99_000, "REGISTERS SHARED GLOBAL REGISTERS", True),
+        (Shape((3, 500, 33), GAUSSIAN), 64_000, "REGISTERS GLOBAL", False),
+        (Shape((5, 2500, 2), HETEROSCEDASTIC), 64_000, "GLOBAL REGISTERS", True),
+        (Shape((3, 60, 66), HETEROSCEDASTIC), 64_000, "REGISTERS REGISTERS", False),
+        (Shape((9, 60, 8, 40), SOFTMAX), 256, "REGISTERS REGISTERS REGISTERS", False),
     ],
     ids=lambda value: name(value) if isinstance(value, Shape) else "",
 )
-def test_networks_too_large_for_registers(use_backend, poisoned_memory, monkeypatch, shape, shared_bytes, homes):
+def test_every_layout_of_the_cuda_sweep(
+    use_backend, poisoned_memory, monkeypatch, shape, shared_bytes, homes, thin_output
+):
     device = use_backend("cuda")
     monkeypatch.setattr(runtime, "shared_memory_limit", lambda _device: shared_bytes)
-    assert " ".join(home.name for home in cuda_sweep.plan(shape, True, shared_bytes).homes) == homes
+    plan = cuda_sweep.plan(shape, True, shared_bytes)
+    assert " ".join("+".join(home.name for home in each if each[home]) for each in plan.homes.columns) == homes
+    assert plan.team.thin_output == thin_output
     check_against_definition(shape, [5, 3], device)
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from aebgpu.kernels.cuda import cusolver, jacobi
-from aebgpu.ops import backend
+from aebgpu.ops import backend, cost
 
 KERNELS: backend.Kernels = {"cuda": (torch.float32, torch.float64)}
 
@@ -45,7 +45,8 @@ def route(
 
 def uses_kernel(stack: Tensor) -> bool:
     chosen = backend.choose(KERNELS, stack.device, stack.dtype).backend == "cuda"
-    return chosen and stack.numel() > 0 and jacobi.fits(stack.shape[-1], stack.dtype, stack.device)
+    fits = chosen and stack.numel() > 0 and jacobi.fits(stack.shape[-1], stack.dtype, stack.device)
+    return fits and not _is_quicker_on_host(stack)
 
 
 def library_eigh(stacks: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:
@@ -62,7 +63,18 @@ def library_eigh(stacks: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:
     return list(zip(values.split(counts), vectors.split(counts), strict=True))
 
 
+def _is_quicker_on_host(stack: Tensor) -> bool:
+    """Most cards for sale have hardly any float64 units. A CUDA graph cannot leave the card, though."""
+    batch, n, _ = stack.shape
+    if not stack.is_cuda or stack.dtype != torch.float64 or n > jacobi.LAYOUTS[-1].size:
+        return False
+    return cost.lapack_is_quicker(batch, n, stack.device) and not torch.cuda.is_current_stream_capturing()
+
+
 def _solve(stack: Tensor) -> tuple[Tensor, Tensor]:
+    if _is_quicker_on_host(stack):
+        on_host = _solve(stack.cpu())
+        return on_host[0].to(stack.device), on_host[1].to(stack.device)
     if stack.is_cuda and not _TORCH_BATCHES and len(stack) > 1 and cusolver.available():
         return cusolver.eigh(stack)
     try:

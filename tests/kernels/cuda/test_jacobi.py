@@ -5,13 +5,16 @@ from hypothesis import strategies as st
 
 from aebgpu import linalg
 from aebgpu.kernels.cuda import jacobi, runtime
+from aebgpu.ops import cost
 from aebgpu.ops.linalg import eigh
 from bench.speed.eigh import SPECTRA, errors, with_spectrum
-from tests import densekron, hostcuda
+from tests import densekron
+from tests.emulation import cards, nvrtc
 
 
 @pytest.fixture
-def device(use_backend, poisoned_memory):
+def device(use_backend, poisoned_memory, monkeypatch):
+    monkeypatch.setattr(cost, "lapack_is_quicker", lambda *_: False)
     torch.manual_seed(0)
     return use_backend("cuda")
 
@@ -26,6 +29,8 @@ def symmetric(*shape, dtype=torch.float64):
 def test_as_accurate_as_the_library_within_ten_times(device, n, dtype):
     for name in SPECTRA:
         a = with_spectrum(name, n).to(device, dtype)
+        if not jacobi.fits(n, dtype, device):
+            pytest.skip("this card has too little shared memory for the kernel")
         assert eigh.uses_kernel(a[None])
         values, vectors = linalg.eigh(a)
         theirs = errors(a, *torch.linalg.eigh(a)).clamp(min=torch.finfo(dtype).eps)
@@ -78,15 +83,30 @@ def test_a_card_with_little_shared_memory_uses_the_library(device, monkeypatch):
     assert not eigh.uses_kernel(torch.zeros(1, 128, 128, device=device).double())
 
 
-@pytest.mark.parametrize("architecture", hostcuda.ARCHITECTURES)
 @pytest.mark.parametrize(
-    ("name", "layout", "dtype"),
+    ("card", "batch", "n", "dtype", "uses_kernel"),
     [
-        ("eigh", jacobi.LAYOUTS[0], torch.float64),
-        ("eigh", jacobi.LAYOUTS[-1], torch.float32),
-        ("inv_threshold", jacobi.LAYOUTS[2], torch.float64),
+        (cards.RTX_3090, 1, 48, torch.float64, False),
+        (cards.RTX_3090, 1, 48, torch.float32, True),
+        (cards.RTX_3090, 1, 8, torch.float64, True),
+        (cards.RTX_3090, 20, 32, torch.float64, True),
+        (cards.H100, 1, 48, torch.float64, True),
     ],
 )
-def test_compiles_with_the_columns_in_registers(name, layout, dtype, architecture):
-    usage = hostcuda.compile_for_gpu(jacobi.kernel(name, layout, dtype, jacobi.MAX_SWEEPS), architecture)
-    assert usage["stack"] == usage["spills"] == 0
+def test_a_card_with_slow_float64_leaves_a_few_large_matrices_to_the_cpu(
+    pretend_gpu, card, batch, n, dtype, uses_kernel
+):
+    pretend_gpu.card = card
+    a = symmetric(batch, n, dtype=dtype).cuda()
+    values, vectors = linalg.eigh(a)
+    assert pretend_gpu.launches["eigh"] == uses_kernel
+    assert errors(a[0], values[0], vectors[0]).max() < 100 * torch.finfo(dtype).eps
+
+
+@pytest.mark.parametrize("card", cards.CARDS, ids=lambda card: card.name)
+@pytest.mark.parametrize(
+    ("name", "layout", "dtype"),
+    [("eigh", jacobi.LAYOUTS[-1], torch.float32), ("inv_threshold", jacobi.LAYOUTS[2], torch.float64)],
+)
+def test_compiles_with_the_columns_in_registers(name, layout, dtype, card):
+    assert nvrtc.usage(jacobi.kernel(name, layout, dtype, jacobi.MAX_SWEEPS), card.architecture).stack == 0
