@@ -14,6 +14,7 @@ from aebgpu.kernels.stack import (
     Stack,
     Visits,
 )
+from aebgpu.ops.pbp import predict
 
 ODD_SHAPES = [
     Shape((5, 7, 1), GAUSSIAN),
@@ -52,7 +53,7 @@ def problem(shape, counts, device="cpu", dtype=torch.float32, outlier=0.0, seed=
         x, y = draw(torch.randn, count + 3, shape.sizes[0]), draw(torch.randn, count + 3, shape.targets)
         y[::7] += outlier
         if not shape.noises:
-            y = (y.abs() * 100).floor() % max(shape.sizes[-1], 2)
+            y = (y.abs() * (100 if shape.sizes[-1] < 100 else 10**5)).floor() % max(shape.sizes[-1], 2)
         rows.append(Rows(x, y, draw(torch.rand, count + 3) * 4 if index % 2 else None, count // 2, count, 11 + index))
     return stack, Visits(rows)
 
@@ -62,3 +63,11 @@ def assert_same_state(stack, exact, tolerance):
     assert (stack.mean.cpu() - exact.mean).norm() <= tolerance * exact.mean.norm()
     torch.testing.assert_close(stack.var.cpu().double(), exact.var, rtol=10 * tolerance, atol=0)
     torch.testing.assert_close(stack.noise.cpu(), exact.noise, rtol=tolerance, atol=0)
+
+
+def check_predictions(shape, counts, device):
+    def outputs(**options):
+        stack, visits = problem(shape, counts, **options)
+        return predict.predict(stack, Visits([rows._replace(seed=-1) for rows in visits.rows])).cpu().double()
+
+    torch.testing.assert_close(outputs(device=device), outputs(dtype=torch.float64), rtol=2e-5, atol=2e-6)

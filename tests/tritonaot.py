@@ -6,6 +6,7 @@ The compiler runs in a child process, because the interpreter rewrites `triton.l
 import importlib
 import os
 import pickle
+import pkgutil
 import re
 import subprocess
 import sys
@@ -69,7 +70,19 @@ def compile_launches(call, capabilities=(80, 90)):
     return pickle.loads(child.stdout)
 
 
+@dataclass
+class DeviceFunction:
+    module: str
+    name: str
+
+    def __reduce__(self):
+        """It unpickles as the function itself, which in the child is a compiled one."""
+        return pkgutil.resolve_name, (f"{self.module}:{self.name}",)
+
+
 def _describe(value):
+    if hasattr(value, "fn"):
+        return DeviceFunction(value.fn.__module__, value.fn.__name__)
     if isinstance(value, torch.Tensor):
         return Pointer(value.dtype, value.data_ptr() % 16)
     if isinstance(value, tuple):

@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch.torch_version import TorchVersion
 
+from aebgpu.kernels.stack import Visits
 from aebgpu.ops import cost, selfcheck
 
 Backend = Literal["cuda", "triton", "numba", "torch"]
@@ -89,6 +90,17 @@ def resolve_device(
     if problem := why_gpu_is_unusable(device, work):
         raise RuntimeError(f"device={str(request)!r}, but {problem}, or pass device='cpu'.")
     return _numbered(device)
+
+
+def require_rows_beside(weights: torch.Tensor, visits: Visits) -> None:
+    """Kernels get the rows as bare addresses, so one on another device would end the process or spoil its GPU."""
+    index = weights.get_device()
+    for rows in visits.rows:
+        for tensor in rows[:3]:
+            if tensor is not None and tensor.get_device() != index:
+                raise ValueError(
+                    f"The rows are on {tensor.device}, but the networks are on {weights.device}. Move one to the other."
+                )
 
 
 def serves(backend: Backend, device: torch.device) -> bool:

@@ -8,7 +8,7 @@ import triton.language as tl
 
 from aebgpu.kernels.stack import Combine
 from aebgpu.kernels.triton.network import add_dot, derivative_along, thin_slope
-from aebgpu.kernels.triton.plan import Plan, layer_at
+from aebgpu.kernels.triton.plan import FUSING, Layer, Plan, group_at, layer_at
 from aebgpu.kernels.triton.tiles import count
 from aebgpu.kernels.triton.workspace import ROWS, WEIGHT_PLANES, Workspace, own, own_rows
 
@@ -25,7 +25,7 @@ def _stretch(size: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _sum_products(
     mean: tl.tensor, deltas: tl.tensor, inputs: tl.tensor, has_unit: tl.tensor, has_feature: tl.tensor,
-    inverses: tl.tensor, tiles: tl.tensor, LAYER: tl.constexpr, PLAN: tl.constexpr,
+    inverses: tl.tensor, tiles: tl.tensor, layer: Layer, GROUP: tl.constexpr, PLAN: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
     """`ops.pbp.network.weight_sums`, over `tiles` of rows. `deltas` and `inputs` point into the first row's record."""
     row = tl.arange(0, ROWS) * PLAN.record
@@ -33,20 +33,20 @@ def _sum_products(
     through_var, cross, square = tl.zeros_like(mean), tl.zeros_like(mean), tl.zeros_like(mean)
     for _ in range(tiles):
         d_mean = tl.load(deltas + row[None, :], has_unit, 0.0)
-        d_var = tl.load(deltas + LAYER.width + row[None, :], has_unit, 0.0)
+        d_var = tl.load(deltas + layer.width + row[None, :], has_unit, 0.0)
         z = tl.load(inputs + row[:, None], has_feature, 0.0)
         inverse = tl.load(inverses + tl.arange(0, ROWS)[None, :])
         slope = add_dot(slope, d_mean, z, PLAN)
         curvature = add_dot(curvature, d_mean * inverse * d_mean - 2 * d_var, z * z, PLAN)
-        if not LAYER.is_first:
-            z_var = tl.load(inputs + LAYER.depth + row[:, None], has_feature, 0.0)
+        if not GROUP.is_first:
+            z_var = tl.load(inputs + layer.depth + row[:, None], has_feature, 0.0)
             through_var = add_dot(through_var, d_var, z_var, PLAN)
             cross = add_dot(cross, d_mean * inverse * d_var, z * z_var, PLAN)
             square = add_dot(square, d_var * inverse * d_var, z_var * z_var, PLAN)
         deltas += ROWS * PLAN.record
         inputs += ROWS * PLAN.record
         inverses += ROWS
-    if not LAYER.is_first:
+    if not GROUP.is_first:
         slope += 2 * mean * through_var
         curvature += 4 * mean * (cross + mean * square) - 2 * through_var
     return slope, curvature
@@ -55,15 +55,15 @@ def _sum_products(
 @triton.jit
 def _sum_thin(
     mean: tl.tensor, deltas: tl.tensor, inputs: tl.tensor, has_feature: tl.tensor, inverses: tl.tensor,
-    tiles: tl.tensor, LAYER: tl.constexpr, PLAN: tl.constexpr,
+    tiles: tl.tensor, layer: Layer, PLAN: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
     """`_sum_products` for one output, row by row."""
     row = tl.arange(0, ROWS)[:, None] * PLAN.record
     slope = tl.zeros((ROWS, mean.shape[1]), tl.float32)
     curvature = tl.zeros_like(slope)
     for _ in tl.range(tiles, num_stages=3):
-        d_mean, d_var = tl.load(deltas + row), tl.load(deltas + LAYER.width + row)
-        z, z_var = tl.load(inputs + row, has_feature, 0.0), tl.load(inputs + LAYER.depth + row, has_feature, 0.0)
+        d_mean, d_var = tl.load(deltas + row), tl.load(deltas + layer.width + row)
+        z, z_var = tl.load(inputs + row, has_feature, 0.0), tl.load(inputs + layer.depth + row, has_feature, 0.0)
         g = thin_slope(mean, z, z_var, d_mean, d_var)
         slope += g
         curvature += g * tl.load(inverses + tl.arange(0, ROWS)[:, None]) * g - 2 * d_var * (z * z + z_var)
@@ -75,21 +75,34 @@ def _sum_thin(
 
 @triton.jit
 def _sum_block(
-    work: Workspace, start: tl.tensor, capacity: tl.tensor, tiles: tl.tensor, LAYER: tl.constexpr, PLAN: tl.constexpr
+    work: Workspace, start: tl.tensor, capacity: tl.tensor, tiles: tl.tensor, GROUP: tl.constexpr, PLAN: tl.constexpr
 ) -> None:
-    record = own_rows(work.records, start, capacity, PLAN.record)
-    inverses = own_rows(work.inverse_repeats, start, capacity, 1)
-    block, across = tl.program_id(0) - LAYER.first_block, tl.cdiv(LAYER.depth, LAYER.block_inputs)
-    unit = block // across * LAYER.block_units + tl.arange(0, LAYER.block_units)[:, None]
-    feature = block % across * LAYER.block_inputs + tl.arange(0, LAYER.block_inputs)[None, :]
-    has_unit, has_feature = unit < LAYER.width, feature < LAYER.depth
-    at, inside = LAYER.weights + unit * LAYER.depth + feature, has_unit & has_feature
+    index = GROUP.first
+    block = tl.program_id(0) - PLAN.first_blocks[GROUP.first]
+    for later in tl.static_range(tl.constexpr(GROUP.first + 1), tl.constexpr(GROUP.stop)):
+        if tl.program_id(0) >= PLAN.first_blocks[later]:
+            index += 1
+            block = tl.program_id(0) - PLAN.first_blocks[later]
+    layer = layer_at(index, GROUP, PLAN)
+
+    across = tl.cdiv(layer.depth, GROUP.block_inputs)
+    unit = block // across * GROUP.block_units + tl.arange(0, GROUP.block_units)[:, None]
+    feature = block % across * GROUP.block_inputs + tl.arange(0, GROUP.block_inputs)[None, :]
+    has_unit = unit < layer.height
+    has_feature = feature < layer.depth
+    inside = has_unit & has_feature
+    at = layer.weights + unit * layer.depth + feature
     mean = tl.load(own(work.weights, WEIGHT_PLANES * PLAN.plane) + at, inside, 0.0)
-    deltas, inputs = record + LAYER.planes + 2 * LAYER.width + unit, record + LAYER.source + feature
-    if LAYER.is_thin:
-        slope, curvature = _sum_thin(mean, deltas, inputs, has_feature, inverses, tiles, LAYER, PLAN)
+    record = own_rows(work.records, start, capacity, PLAN.record)
+    deltas = record + layer.planes + 2 * layer.width + unit
+    inputs = record + layer.source + feature
+    inverses = own_rows(work.inverse_repeats, start, capacity, 1)
+    if GROUP.thin_inputs > 0:
+        slope, curvature = _sum_thin(mean, deltas, inputs, has_feature, inverses, tiles, layer, PLAN)
     else:
-        slope, curvature = _sum_products(mean, deltas, inputs, has_unit, has_feature, inverses, tiles, LAYER, PLAN)
+        slope, curvature = _sum_products(
+            mean, deltas, inputs, has_unit, has_feature, inverses, tiles, layer, GROUP, PLAN
+        )
     part = own_rows(work.parts, tl.program_id(1), tl.num_programs(1), 2 * PLAN.plane)
     tl.store(part + at, slope, inside)
     tl.store(part + PLAN.plane + at, curvature, inside)
@@ -104,10 +117,9 @@ def _sum_parts(work: Workspace, capacity: tl.tensor, PLAN: tl.constexpr) -> None
         return
     tiles = tl.cdiv(tl.minimum(size - start, _stretch(size, PLAN)), ROWS)
     tl.assume(tiles > 0)  # a path around the loops would make ptxas run the tensor-core instructions one at a time
-    for i in tl.static_range(len(PLAN.layers)):
-        first = PLAN.layers[i].first_block
-        if (block >= first) & (block < first + PLAN.layers[i].blocks):
-            _sum_block(work, start, capacity, tiles, layer_at(PLAN, i), PLAN)
+    for i in tl.static_range(len(PLAN.groups)):
+        if (block >= PLAN.first_blocks[PLAN.groups[i].first]) & (block < PLAN.first_blocks[PLAN.groups[i].stop]):
+            _sum_block(work, start, capacity, tiles, group_at(PLAN, i), PLAN)
 
 
 @triton.jit
@@ -156,6 +168,18 @@ def _propose(work: Workspace, capacity: tl.tensor, ADD_PARTS: tl.constexpr, PLAN
     tl.store(weights + 2 * PLAN.plane, _batch_var(var, curvature) * slope, inside)
 
 
+@triton.jit
+def _measure_group(
+    weights: tl.tensor, records: tl.tensor, tile: tl.tensor, GROUP: tl.constexpr, PLAN: tl.constexpr
+) -> tl.tensor:
+    change = tl.zeros((ROWS,), tl.float32)
+    for index in range(GROUP.first, GROUP.stop):
+        layer = layer_at(index, GROUP, PLAN)
+        if tile * GROUP.tile < layer.height:
+            change += derivative_along(weights, weights + 2 * PLAN.plane, records, tile, layer, GROUP, PLAN)
+    return change
+
+
 @triton.jit(do_not_specialize=["capacity"])
 def _measure(work: Workspace, capacity: tl.tensor, PLAN: tl.constexpr) -> None:
     """Each program takes one tile of rows, and the same tile of units in every layer that has it."""
@@ -165,9 +189,8 @@ def _measure(work: Workspace, capacity: tl.tensor, PLAN: tl.constexpr) -> None:
     weights = own(work.weights, WEIGHT_PLANES * PLAN.plane)
     records = own_rows(work.records, index[None, :], capacity, PLAN.record)
     change = tl.zeros((ROWS,), tl.float32)
-    for i in tl.static_range(len(PLAN.layers)):
-        if tile * PLAN.layers[i].tile < PLAN.layers[i].width:
-            change += derivative_along(weights, weights + 2 * PLAN.plane, records, tile, layer_at(PLAN, i), PLAN)
+    for i in tl.static_range(len(PLAN.groups)):
+        change += _measure_group(weights, records, tile, group_at(PLAN, i), PLAN)
     tl.store(own_rows(work.changes, index, capacity, PLAN.tiles) + tile, change)
 
 
@@ -232,15 +255,17 @@ def absorb(work: Workspace, plan: Plan, combine: Combine) -> None:
     """Update the weights and the noise from the records that `observe` left."""
     networks, capacity, _ = work.records.shape
     elementwise = count(plan.plane, _WEIGHTS.value) + 1, 1, networks
-    _sum_parts[plan.blocks, work.parts.shape[1], networks](work, capacity, plan, num_warps=4, num_stages=3)
-    _propose[elementwise](work, capacity, True, plan)
+    _sum_parts[plan.first_blocks[-1], work.parts.shape[1], networks](
+        work, capacity, plan, num_warps=4, num_stages=3, **FUSING
+    )
+    _propose[elementwise](work, capacity, True, plan, **FUSING)
     if combine:
         combine(work.sums)
-        _propose[elementwise](work, capacity, False, plan)
+        _propose[elementwise](work, capacity, False, plan, **FUSING)
     _measure[capacity // ROWS.value, plan.tiles, networks](work, capacity, plan, **plan.options)
     stored_gain = combine is not None or plan.tiles > 1  # the few programs of a narrow network each find it again
     if stored_gain:
-        _store_gain[1, 1, networks](work, capacity, plan)
+        _store_gain[1, 1, networks](work, capacity, plan, **FUSING)
     if combine:
         combine(work.gains)
-    _apply[elementwise](work, capacity, stored_gain, plan)
+    _apply[elementwise](work, capacity, stored_gain, plan, **FUSING)

@@ -1,14 +1,15 @@
 """Minibatch steps: the networks are copied into a workspace, where a CUDA graph takes them from step to step."""
 
 import functools
-import threading
 from collections.abc import Hashable
+from typing import NamedTuple
 
 import torch
 import triton
 from torch import Tensor
 
 from aebgpu.kernels.stack import Combine, Stack, Visits, upload
+from aebgpu.kernels.triton import likelihoods
 from aebgpu.kernels.triton.absorb import absorb
 from aebgpu.kernels.triton.graphs import Repeater
 from aebgpu.kernels.triton.observe import observe
@@ -17,10 +18,24 @@ from aebgpu.kernels.triton.workspace import ROWS, Workspace, allocate
 
 _WORKSPACE_BYTES = 2**30  # a stack that needs more goes through in groups
 _MOST_NETWORKS = 2**16 - 1  # on the last axis of a grid
+_MOST_KEPT = 64
+_MOST_KEPT_BYTES = 4 * _WORKSPACE_BYTES
+
+
+class _Prepared(NamedTuple):
+    work: Workspace
+    repeater: Repeater
+    capacity: int
+    nbytes: int
+
+
+_kept: dict[Hashable, _Prepared] = {}
+"""From call to call, the least recently used first. A call takes its own out meanwhile, so it needs no lock."""
 
 
 def minibatch(stack: Stack, visits: Visits, turn: int, bounds: Tensor, combine: Combine) -> None:
-    plan, networks = plan_for(stack.shape), len(bounds)
+    plan = plan_for(stack.shape)
+    networks = len(bounds)
     capacity = triton.next_power_of_2(max(int(bounds.diff().max()), ROWS.value))
     # The capacity differs from process to process, and so would groups that follow from it.
     group = min(networks if combine else _group_size(plan, capacity, networks), _MOST_NETWORKS)
@@ -33,7 +48,7 @@ def minibatch(stack: Stack, visits: Visits, turn: int, bounds: Tensor, combine: 
 
 def release_memory() -> None:
     """Drop the workspaces that are kept, with their graphs, for the next call."""
-    _prepare.cache_clear()
+    _kept.clear()
 
 
 @functools.lru_cache(maxsize=64)
@@ -48,9 +63,18 @@ def _group_size(plan: Plan, capacity: int, networks: int) -> int:
 def _run_group(
     plan: Plan, stack: Stack, table: Tensor, turn: int, bounds: Tensor, capacity: int, combine: Combine
 ) -> None:
-    device, steps = stack.mean.device, bounds.shape[1] - 1
-    user = threading.get_ident(), torch.cuda.current_stream() if device.type == "cuda" else None
-    work, repeater = _prepare(plan, len(bounds), capacity, device, user)
+    device = stack.mean.device
+    networks = len(bounds)
+    steps = bounds.shape[1] - 1
+    likelihood = likelihoods.find(stack.shape.likelihood.name)
+    # Calls on one stream follow each other on the device too, so only they may share a workspace.
+    key = plan, stack.shape.likelihood, networks, device, torch.cuda.current_stream() if stack.mean.is_cuda else None
+    prepared = _kept.pop(key, None)
+    if prepared is None or prepared.capacity < capacity:
+        del prepared  # its memory can serve the larger one
+        prepared = _prepare(plan, likelihood, networks, capacity, device)
+    work = prepared.work
+
     state = [*matrices(plan, stack, work.weights), (stack.noise, work.noise[:, : plan.noises])]
     work.weights.zero_()  # a NaN in an earlier call would have reached the padding
     for original, copy in [*state, (table, work.table)]:
@@ -58,24 +82,35 @@ def _run_group(
     bounds = upload(bounds.T.contiguous(), device)
     work.cursor.copy_(upload(torch.tensor([bounds.data_ptr(), turn]), device))
     if combine is None and device.type == "cuda":
-        repeater.run(steps)
+        prepared.repeater.run(steps)
     else:
         for _ in range(steps):
-            _step(work, plan, combine)
+            _step(work, plan, likelihood, combine)
     for original, copy in state:
         original.copy_(copy)
+    _keep(key, prepared)
 
 
-@functools.lru_cache(maxsize=4)
 def _prepare(
-    plan: Plan, networks: int, capacity: int, device: torch.device, _user: Hashable
-) -> tuple[Workspace, Repeater]:
-    """Calls from different threads or streams may overlap, so each `_user` has a workspace of its own."""
+    plan: Plan, likelihood: triton.JITFunction, networks: int, capacity: int, device: torch.device
+) -> _Prepared:
     with torch.inference_mode(False):
         work = allocate(plan, networks, capacity, device)
-    return work, Repeater(functools.partial(_step, work, plan, None))
+    repeater = Repeater(functools.partial(_step, work, plan, likelihood, None))
+    return _Prepared(work, repeater, capacity, networks * _bytes_for_one(plan, capacity))
 
 
-def _step(work: Workspace, plan: Plan, combine: Combine) -> None:
-    observe(work, plan)
+def _keep(key: Hashable, prepared: _Prepared) -> None:
+    others = _kept.copy()
+    total = prepared.nbytes + sum(other.nbytes for other in others.values())
+    for dropped, (oldest, other) in enumerate(others.items()):
+        if total <= _MOST_KEPT_BYTES and len(others) - dropped < _MOST_KEPT:
+            break
+        _kept.pop(oldest, None)
+        total -= other.nbytes
+    _kept[key] = prepared
+
+
+def _step(work: Workspace, plan: Plan, likelihood: triton.JITFunction, combine: Combine) -> None:
+    observe(work, plan, likelihood)
     absorb(work, plan, combine)

@@ -3,12 +3,16 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from aebgpu.kernels.stack import GAUSSIAN, HETEROSCEDASTIC, SOFTMAX, Shape
+from aebgpu import linalg, nn
+from aebgpu.kernels.stack import GAUSSIAN, HETEROSCEDASTIC, SOFTMAX, Shape, Visits
 from aebgpu.ops import cost
 from aebgpu.ops.backend import resolve_device
 from aebgpu.ops.cost import Work
+from aebgpu.ops.pbp.minibatch import minibatch
+from aebgpu.ops.pbp.predict import predict
+from aebgpu.ops.pbp.sweep import sweep
 from tests.emulation import cards
-from tests.networks import shapes
+from tests.networks import problem, shapes
 
 SMALL = Shape((13, 50, 1), GAUSSIAN)
 YEAR = Shape((90, 100, 2), HETEROSCEDASTIC)
@@ -78,3 +82,33 @@ def test_more_work_never_takes_less_time(shape, networks, rows, epochs, batch_si
         alone = seconds([work], 16)
         assert 0 < alone <= min(seconds([work, work], 16), seconds([work._replace(networks=2 * networks)], 16))
         assert seconds([work], 32) <= alone
+
+
+@pytest.mark.parametrize("elsewhere", ["cpu", "cuda:1"])
+@pytest.mark.parametrize("part", ["x", "y", "weight"])
+def test_rows_on_another_device_get_an_error_that_names_both(pretend_gpu, part, elsewhere):
+    stack, visits = problem(SMALL, [3, 3], "cuda:0")
+    near, far = visits.rows
+    visits = Visits([near, far._replace(**{part: getattr(far, part).to(elsewhere)})])
+    for call in (
+        lambda: sweep(stack, visits, 0, torch.tensor([3, 3]), torch.zeros(2, dtype=torch.int64, device="cuda")),
+        lambda: minibatch(stack, visits, 0, torch.tensor([[0, 3], [0, 3]])),
+        lambda: predict(stack, visits),
+    ):
+        with pytest.raises(ValueError, match=f"on {elsewhere}, but the networks are on cuda:0"):
+            call()
+    assert not pretend_gpu.launches
+
+
+@pytest.mark.parametrize(("own", "other"), [("cuda:0", "cpu"), ("cpu", "cuda:0"), ("cuda:0", "cuda:1")])
+def test_the_layers_and_linalg_name_both_devices_too(pretend_gpu, own, other):
+    near = torch.eye(3, device=own)
+    far = torch.eye(3, device=other)
+    for call in (
+        lambda: nn.LinearReLU(3, 2).to(own)(far),
+        lambda: nn.Gaussian(near, far),
+        lambda: linalg.kron_penalty([near], [near], [far]),
+        lambda: linalg.inv_threshold([near, far], 1.0),
+    ):
+        with pytest.raises((ValueError, TypeError, RuntimeError), match=f"{own}.*{other}|{other}.*{own}"):
+            call()

@@ -2,19 +2,20 @@ import pytest
 import torch
 from hypothesis import given
 
-from aebgpu.kernels.stack import Visits
-from aebgpu.ops.pbp import minibatch, network, predict
-from tests.networks import ODD_SHAPES, assert_same_state, name, problem, shapes
+from aebgpu.kernels.stack import SOFTMAX, Shape
+from aebgpu.ops.pbp import minibatch, network
+from tests.networks import ODD_SHAPES, assert_same_state, check_predictions, name, problem, shapes
 
 BACKENDS = ["numba", "triton"]
 BOUNDS = torch.tensor([[2, 3, 20, 170], [0, 16, 16, 49], [0, 0, 0, 0]])
 
 
-def check_against_definition(shape, device, combine=None):
-    counts = BOUNDS[:, -1].tolist()
-    (stack, visits), (exact, exact_visits) = problem(shape, counts, device), problem(shape, counts, dtype=torch.float64)
-    minibatch.minibatch(stack, visits, 5, BOUNDS, combine)
-    minibatch.definition(exact, exact_visits, 5, BOUNDS, combine)
+def check_against_definition(shape, device, combine=None, bounds=BOUNDS):
+    counts = bounds[:, -1].tolist()
+    stack, visits = problem(shape, counts, device)
+    exact, exact_visits = problem(shape, counts, dtype=torch.float64)
+    minibatch.minibatch(stack, visits, 5, bounds, combine)
+    minibatch.definition(exact, exact_visits, 5, bounds, combine)
     assert_same_state(stack, exact, 1e-4)
 
 
@@ -22,6 +23,15 @@ def check_against_definition(shape, device, combine=None):
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_odd_shapes(use_backend, poisoned_memory, backend, shape):
     check_against_definition(shape, use_backend(backend))
+
+
+@pytest.mark.parametrize("classes", [100, 1000])
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_many_classes(use_backend, poisoned_memory, backend, classes):
+    shape = Shape((5, 15, classes), SOFTMAX)
+    device = use_backend(backend)
+    check_against_definition(shape, device, bounds=torch.tensor([[0, 21]]))
+    check_predictions(shape, [7], device)
 
 
 @given(shape=shapes())
@@ -53,9 +63,4 @@ def test_sums_equal_per_row_gradients():
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("counts", [[37, 37], [130, 1, 0]], ids=["equal", "ragged"])
 def test_predict(use_backend, poisoned_memory, backend, shape, counts):
-    def outputs(**options):
-        stack, visits = problem(shape, counts, **options)
-        return predict.predict(stack, Visits([rows._replace(seed=-1) for rows in visits.rows])).cpu().double()
-
-    out = outputs(device=use_backend(backend))
-    torch.testing.assert_close(out, outputs(dtype=torch.float64), rtol=2e-5, atol=2e-6)
+    check_predictions(shape, counts, use_backend(backend))

@@ -16,6 +16,7 @@ def minibatch(stack: Stack, visits: Visits, turn: int, bounds: Tensor, combine: 
 
     `bounds` is int64, on the CPU.
     """
+    backend.require_rows_beside(stack.mean, visits)
     if bounds.shape[1] > 1:
         backend.implementation(KERNELS, definition, "minibatch", stack.mean)(stack, visits, turn, bounds, combine)
 

@@ -13,6 +13,7 @@ KERNELS: backend.Kernels = {"triton": (torch.float32,), "numba": (torch.float32,
 
 def predict(stack: Stack, visits: Visits) -> Tensor:
     """Means and variances (2, networks, rows, outputs) for each network's own rows, and zeros past their end."""
+    backend.require_rows_beside(stack.mean, visits)
     counts = [rows.count for rows in visits.rows]
     allocate = stack.mean.new_empty if min(counts) == max(counts) else stack.mean.new_zeros
     out = allocate(2, len(counts), max(counts), stack.shape.sizes[-1])

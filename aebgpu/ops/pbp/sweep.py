@@ -16,6 +16,7 @@ def sweep(stack: Stack, visits: Visits, turn: int, stops: Tensor, skipped: Tenso
 
     `stops` is on the CPU; both are int64.
     """
+    backend.require_rows_beside(stack.mean, visits)
     backend.implementation(KERNELS, definition, "sweep", stack.mean)(stack, visits, turn, stops, skipped)
 
 

@@ -8,11 +8,10 @@ from unittest import mock
 import pytest
 import torch
 
-from aebgpu.kernels.stack import GAUSSIAN, HETEROSCEDASTIC, PROBIT, SOFTMAX, Shape, Stack, Visits
+from aebgpu.kernels.stack import GAUSSIAN, HETEROSCEDASTIC, SOFTMAX, Shape, Stack, Visits
 from aebgpu.kernels.triton.graphs import Repeater
 from aebgpu.ops.pbp import minibatch, predict
-from tests.networks import ODD_SHAPES, assert_same_state, name, problem
-from tests.tritonaot import SHARED_MEMORY_LIMITS, compile_launches
+from tests.networks import ODD_SHAPES, assert_same_state, check_predictions, name, problem
 
 SMALL = ODD_SHAPES[0]
 YEAR = Shape((90, 100, 2), HETEROSCEDASTIC)
@@ -75,6 +74,19 @@ def test_wide_prediction(device, shape, rows):
 
     for out, exact in zip(outputs(device=device), outputs(dtype=torch.float64), strict=True):
         assert (out - exact).abs().max() <= 2e-5 * exact.abs().max()
+
+
+@pytest.mark.usefixtures("poisoned_memory")
+@pytest.mark.parametrize(
+    "sizes",
+    [(3, 16, 2), (3, 48, 2), (3, 128, 64, 4), (3, 64, 5, 33, 16, 32, 6), (3, 20, 256, 7, 130, 128, 2)],
+    ids=["a full tile", "a part of a tile", "the largest tile", "deep", "deep and wide"],
+)
+def test_widths_that_leave_no_place_for_the_bias(device, sizes):
+    shape = Shape(sizes, HETEROSCEDASTIC)
+    bounds = torch.tensor([[0, 9]])
+    assert_same_state(trained(shape, bounds, device=device), trained(shape, bounds, dtype=torch.float64), 1e-5)
+    check_predictions(shape, [5], device)
 
 
 def test_precision_follows_torch(device):
@@ -143,22 +155,59 @@ def test_graphs_replay_every_step_and_are_captured_once(monkeypatch):
     assert sorted(captured) == [1, 16]
 
 
-def test_kernels_compile_and_fit(device):
-    from aebgpu.kernels.triton import observe, plan, workspace
+def test_the_bias_takes_no_place_in_a_tile(device):
+    from aebgpu.kernels.triton.plan import plan_for
 
-    def launches():
-        for shape, combine in ((YEAR, lambda _sums: None), (Shape((40, 250, 70), SOFTMAX), None)):
-            stack, visits = problem(shape, [1], device)
-            minibatch.minibatch(stack, visits, 0, torch.tensor([[0, 1]]), combine)
-            predict.predict(stack, in_order(visits))
-        for likelihood in (GAUSSIAN, PROBIT):
-            tiny = plan.plan_for(Shape((1, 1, 1), likelihood))
-            observe.observe(workspace.allocate(tiny, 1, 32, device), tiny)
+    assert plan_for(Shape((9, 64, 1), GAUSSIAN)).groups[0].tile == 64
+    plan = plan_for(Shape((9, 128, 128, 1), GAUSSIAN))
+    assert (plan.tiles, plan.groups[-1].thin_inputs) == (1, 128)
 
-    kernels = compile_launches(launches)
-    assert len({kernel.name for kernel in kernels}) == 8
-    for kernel in kernels:
-        assert kernel.shared <= SHARED_MEMORY_LIMITS[80], kernel[:5]
+
+def test_stacks_on_their_own_streams_keep_their_workspaces_and_graphs(pretend_gpu, monkeypatch):
+    """Six stacks in turn, two of each shape, whose batches grow and shrink from epoch to epoch."""
+    pretend_gpu.use_real_kernels()
+    monkeypatch.setattr(
+        "aebgpu.kernels.triton.minibatch._step", lambda work, *_: pretend_gpu._launch("step", work, int)
+    )
+    problems = [problem(shape, [200], "cuda") for shape in ODD_SHAPES[:3] * 2]
+    streams = [torch.cuda.Stream() for _ in problems]
+    pretend_gpu.waits.clear()
+    for batch in (64, 20, 64, 33):
+        for stream, (stack, visits) in zip(streams, problems, strict=True):
+            stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(stream):
+                minibatch.minibatch(stack, visits, 0, torch.arange(4)[None] * batch)
+    assert pretend_gpu.launches["step"] == 4 * 6 * 3
+    assert pretend_gpu.launches["capture"] == 6
+    assert not pretend_gpu.waits
+
+
+def test_kept_workspaces_are_limited(pretend_gpu, monkeypatch):
+    pretend_gpu.use_real_kernels()
+    monkeypatch.setattr("aebgpu.kernels.triton.minibatch._step", lambda *_: None)
+    monkeypatch.setattr("aebgpu.kernels.triton.minibatch._MOST_KEPT_BYTES", 10**6)
+    for features in range(1, 30):
+        minibatch.minibatch(*problem(Shape((features, 9, 1), GAUSSIAN), [200], "cuda"), 0, torch.tensor([[0, 200]]))
+    assert 7 * 10**5 < pretend_gpu.allocated_bytes <= 10**6
+
+
+@pytest.mark.parametrize("sizes", [(3, 16_384, 16, 1), (5000, 2000, 1)], ids=["large records", "many weights"])
+def test_prediction_takes_little_memory_beyond_its_result(pretend_gpu, monkeypatch, sizes):
+    pretend_gpu.use_real_kernels()
+    monkeypatch.setattr(pretend_gpu, "_launch", lambda *_: None)
+    shape = Shape(sizes, GAUSSIAN)
+    weights = torch.empty(1, shape.weights, device="cuda").expand(8, -1)
+    x = torch.empty(2000, sizes[0], device="cuda")
+    torch.cuda.reset_peak_memory_stats()
+    out = predict.predict_all(Stack(shape, weights, weights, weights), x)
+    assert pretend_gpu.peak_bytes - pretend_gpu.allocated_bytes < 2**28 + out.nbytes
+
+
+def test_networks_predicted_in_groups(device, monkeypatch):
+    stack, visits = problem(SMALL, [9, 5, 7], device)
+    together = predict.predict(stack, in_order(visits))
+    monkeypatch.setattr("aebgpu.kernels.triton.predict._SCRATCH_FLOATS", 1)
+    assert torch.equal(predict.predict(stack, in_order(visits)), together)
 
 
 @pytest.mark.gpu
