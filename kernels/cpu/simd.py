@@ -234,10 +234,11 @@ def swap_float_mode(_: Any, mode: Any) -> Any:
         if not _IS_X86:
             return values[0]
         slot = cgutils.alloca_once(builder, ir.IntType(32))
-        call_llvm(builder, "x86.sse.stmxcsr", ir.VoidType(), slot)
+        slot_bytes = builder.bitcast(slot, cgutils.voidptr_t)
+        call_llvm(builder, "x86.sse.stmxcsr", ir.VoidType(), slot_bytes)
         before = builder.load(slot)
         builder.store(values[0], slot)
-        call_llvm(builder, "x86.sse.ldmxcsr", ir.VoidType(), slot)
+        call_llvm(builder, "x86.sse.ldmxcsr", ir.VoidType(), slot_bytes)
         return before
 
     return types.int32(types.int32), generate

@@ -23,6 +23,7 @@ def tripled(number):
 
 @pytest.fixture
 def source(tmp_path, monkeypatch):
+    monkeypatch.delenv("NUMBA_CACHE_DIR", raising=False)
     monkeypatch.setattr(numba.config, "CACHE_DIR", "")
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
     path = tmp_path / "example.py"
@@ -41,8 +42,7 @@ def compiles(source, expected=6):
     return not module.tripled.stats.cache_hits
 
 
-def test_a_later_process_loads_without_starting_the_compiler(source, monkeypatch):
-    monkeypatch.delenv("NUMBA_CACHE_DIR", raising=False)
+def test_a_later_process_loads_without_starting_the_compiler(source):
     assert compiles(source)
     script = (
         f"import sys; sys.path.append({str(source.parent)!r}); from example import tripled; "
