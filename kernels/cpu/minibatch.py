@@ -68,7 +68,8 @@ def _propose(layer: Any, mean: Any, var: Any, room: Any) -> None:
             left = layer.inputs - i
             step = _batch_var(load_first(var + at, left), load(room.curvatures + sum_at)) * load(room.slopes + sum_at)
             store(room.step + at, step)
-            store(room.square + at, 2 * load_first(mean + at, left) * step)
+            if layer.weights > 0:  # the first layer's inputs have no variance
+                store(room.square + at, 2 * load_first(mean + at, left) * step)
 
 
 @device_function

@@ -15,6 +15,7 @@ from aebgpu.kernels.cpu.moments import rectify
 from aebgpu.kernels.cpu.order import row_at
 from aebgpu.kernels.cpu.simd import LANES, load, load_first, pointer, splat, store
 
+_DEPTH = 512  # inputs whose vectors stay in L1 while every unit reads them
 # Offsets into what a slab keeps for the rest of its step, and into scratch that later slabs overwrite.
 _KEPT = "z", "z_var", "mean", "var"
 _SCRATCH = "z_square", "cdf", "density"
@@ -69,13 +70,13 @@ def multiply(
 
 
 @subroutine
-def _apply_to_row(out: Any, weights: Any, z: Any, width: int, inputs: int, add: bool) -> None:
+def _apply_to_row(out: Any, weights: Any, stride: int, z: Any, width: int, inputs: int, add: bool) -> None:
     tile = simd.local_tile()
     for unit in range(0, width, LANES):
         total = splat(0)
         for start in range(0, inputs, LANES):
             for lane in range(LANES):
-                row = weights + min(unit + lane, width - 1) * inputs
+                row = weights + min(unit + lane, width - 1) * stride
                 store(tile + lane * LANES, load_first(row + start, inputs - start))
             simd.transpose(tile, tile, LANES)
             for i in range(min(LANES, inputs - start)):
@@ -85,10 +86,13 @@ def _apply_to_row(out: Any, weights: Any, z: Any, width: int, inputs: int, add: 
 
 @device_function
 def apply_weights(out: Any, weights: Any, z: Any, layer: Any, rows: int, add: bool) -> None:
-    if rows == 1:
-        _apply_to_row(out, weights + layer.weights, z, layer.width, layer.inputs, add)
-    else:
-        multiply(out, LANES, weights + layer.weights, layer.inputs, 1, z, LANES, layer.width, layer.inputs, add)
+    for start in range(0, layer.inputs, _DEPTH):
+        part = weights + (layer.weights + start)
+        depth = min(_DEPTH, layer.inputs - start)
+        if rows == 1:
+            _apply_to_row(out, part, layer.inputs, z + start, layer.width, depth, add or start > 0)
+        else:
+            multiply(out, LANES, part, layer.inputs, 1, z + start * LANES, LANES, layer.width, depth, add or start > 0)
 
 
 @device_function

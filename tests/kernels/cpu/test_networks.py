@@ -55,7 +55,7 @@ def test_sweep_of_rows_with_zeros(shape, zeros):
 @pytest.mark.parametrize(
     "shape",
     [
-        Shape((130, 64, 32, 16), GAUSSIAN),
+        Shape((600, 64, 32, 16), GAUSSIAN),
         Shape((3, 9, 17), GAUSSIAN),
         Shape((3, 9, 2 * 19), HETEROSCEDASTIC),
         Shape((3, 9, 2 * 16), HETEROSCEDASTIC),
@@ -68,7 +68,7 @@ def test_outputs_that_fill_or_outgrow_a_vector(poisoned_memory, train, shape):
     check_against_definition(train, shape)
 
 
-@pytest.mark.parametrize("shape", ODD_SHAPES, ids=name)
+@pytest.mark.parametrize("shape", [*ODD_SHAPES, Shape((600, 520, 1), GAUSSIAN)], ids=name)
 def test_a_prediction_does_not_depend_on_the_other_rows(poisoned_memory, shape):
     stack, visits = problem(shape, [2 * LANES, 0])
     x = visits.rows[0].x[: 2 * LANES]
