@@ -57,6 +57,7 @@ def test_sweep_of_rows_with_zeros(shape, zeros):
     [
         Shape((600, 64, 32, 16), GAUSSIAN),
         Shape((3, 9, 17), GAUSSIAN),
+        Shape((4, 2), HETEROSCEDASTIC),
         Shape((3, 9, 2 * 19), HETEROSCEDASTIC),
         Shape((3, 9, 2 * 16), HETEROSCEDASTIC),
         Shape((3, 9, 32), SOFTMAX),
@@ -66,6 +67,21 @@ def test_sweep_of_rows_with_zeros(shape, zeros):
 )
 def test_outputs_that_fill_or_outgrow_a_vector(poisoned_memory, train, shape):
     check_against_definition(train, shape)
+
+
+@pytest.mark.parametrize("sizes", [(4, 3, 1), (9, 20, 2), (9, 6, 5, 1), (40, 33, 18, 3)])
+def test_the_bound_on_a_unit_misses_no_negative_variance(sizes):
+    """Rows grow more surprising, until updates are skipped."""
+    total = 0
+    for seed in range(40):
+        stack, visits = problem(Shape(sizes, GAUSSIAN), [1], seed=seed)
+        stack.noise[..., 1] = 0.01
+        visits.rows[0].y.mul_(seed)
+        skipped = torch.zeros(1, dtype=torch.int64)
+        sweep.sweep(stack, visits, 0, torch.tensor([1]), skipped)
+        assert (stack.var > 0).all()
+        total += int(skipped)
+    assert total > 0
 
 
 @pytest.mark.parametrize("shape", [*ODD_SHAPES, Shape((600, 520, 1), GAUSSIAN)], ids=name)
