@@ -67,15 +67,13 @@ class Linear(MomentLayer, torch.nn.Linear):  # type: ignore[misc]
 
     def _operands(self) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
         """The kernels trust these to fit each other, which they no longer do if a user has replaced only some."""
-        weight, *others = operands = self.weight, self.weight_log_var, self.bias, self.bias_log_var
-        shapes = weight.shape, weight.shape[:1], weight.shape[:1]
-        for name, other, shape in zip(("weight_log_var", "bias", "bias_log_var"), others, shapes, strict=True):
-            if other is None and others[1] is None and name != "weight_log_var":
-                continue
-            if other is None or other.shape != shape:
-                found = None if other is None else tuple(other.shape)
-                raise ValueError(f"the layer's {name} is {found}, but its weight needs {tuple(shape)}")
-            require_alike(name, other, "the layer's weight", weight)
+        operands = self.weight, self.weight_log_var, self.bias, self.bias_log_var
+        weight, log_var, bias, bias_log_var = operands
+        _require_fit("weight_log_var", log_var, weight.shape, weight)
+        if bias is not None or bias_log_var is not None:
+            units = weight.shape[:1]
+            _require_fit("bias", bias, units, weight)
+            _require_fit("bias_log_var", bias_log_var, units, weight)
         return operands
 
 
@@ -97,3 +95,10 @@ class LinearReLU(Linear):
     """
 
     activation = ReLU.activation
+
+
+def _require_fit(name: str, tensor: Tensor | None, shape: torch.Size, weight: Tensor) -> None:
+    if tensor is None or tensor.shape != shape:
+        found = None if tensor is None else tuple(tensor.shape)
+        raise ValueError(f"the layer's {name} is {found}, but its weight needs {tuple(shape)}")
+    require_alike(name, tensor, "the layer's weight", weight)

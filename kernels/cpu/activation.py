@@ -9,8 +9,8 @@ from torch import Tensor
 from aebgpu.kernels.activation import GELU_CUBIC, GELU_GAIN, HERMITE, NAMES, TAYLOR_REACH, Activation, Outline
 from aebgpu.kernels.cpu import simd
 from aebgpu.kernels.cpu.jit import device_function, kernel, subroutine
+from aebgpu.kernels.cpu.products import launch
 from aebgpu.kernels.cpu.simd import LANES, absolute, exp, load_first, maximum, pointer, splat, store_first, where
-from aebgpu.kernels.cpu.threads import run_in_parallel
 
 _RELU, _GELU, _GELU_TANH, _SILU, _TANH, _SIGMOID = range(len(NAMES))
 _HERMITE = np.array(HERMITE, np.float32)
@@ -251,4 +251,4 @@ def activate(
     pairs = [(pair[0].data_ptr(), pair[1].data_ptr()) if pair else None for pair in (x, deltas, out)]
     table = outline and _table(outline)
     work = size * (32 if outline else 4)
-    run_in_parallel(_activate, size // _BLOCK, work, *pairs, size, NAMES.index(activation.name), activation.leak, table)
+    launch(_activate, size // _BLOCK, work, *pairs, size, NAMES.index(activation.name), activation.leak, table)

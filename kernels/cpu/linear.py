@@ -10,9 +10,8 @@ from torch import Tensor
 
 from aebgpu.kernels.cpu import simd
 from aebgpu.kernels.cpu.jit import device_function, kernel, subroutine
-from aebgpu.kernels.cpu.products import DEPTH, PANEL, STRIP, WIDTH, multiply, pieces
+from aebgpu.kernels.cpu.products import DEPTH, PANEL, STRIP, WIDTH, launch, multiply, pieces
 from aebgpu.kernels.cpu.simd import LANES, load, load_first, pointer, splat, store, store_first
-from aebgpu.kernels.cpu.threads import run_in_parallel
 
 _HEIGHT = 384  # rows of a job
 _ROUNDER = 1.5 * 2**23
@@ -213,7 +212,7 @@ def forward(
     weights = weight.data_ptr(), log_var.data_ptr(), address(bias), address(bias_log_var)
     out = out_mean.data_ptr(), out_var.data_ptr()
     jobs = -(-rows // _HEIGHT) * -(-units // WIDTH)
-    run_in_parallel(_forward, jobs, _work(rows, inputs, units), x, weights, out, rows, inputs, units)
+    launch(_forward, jobs, _work(rows, inputs, units), x, weights, out, rows, inputs, units)
 
 
 def backward(
@@ -228,7 +227,7 @@ def backward(
     deltas = d_mean.data_ptr(), d_var.data_ptr()
     out = d_input.data_ptr(), d_weight.data_ptr(), d_bias.data_ptr()  # an empty tensor's is zero
     jobs = -(-max(rows, units) // _HEIGHT) * -(-inputs // WIDTH)
-    run_in_parallel(_backward, jobs, 2 * _work(rows, inputs, units), x, weights, deltas, out, rows, inputs, units)
+    launch(_backward, jobs, 2 * _work(rows, inputs, units), x, weights, deltas, out, rows, inputs, units)
 
 
 def _work(rows: int, inputs: int, units: int) -> int:

@@ -4,6 +4,7 @@ The right factor of a product is a *panel*: a few vectors wide, at most `DEPTH` 
 Whoever stages one can square or exponentiate on the way, which a BLAS would need another pass over memory for.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
@@ -13,7 +14,9 @@ from numba.extending import intrinsic
 
 from aebgpu.kernels.cpu.jit import device_function, subroutine
 from aebgpu.kernels.cpu.simd import LANES
+from aebgpu.kernels.cpu.threads import run_in_parallel
 
+_LITTLE_WORK = 1_000_000
 _ROWS = 6
 VECTORS = 4 if LANES == 16 else 2
 """A panel's width in vectors. With `_ROWS` rows of them, the sums take three quarters of the registers."""
@@ -95,6 +98,11 @@ def multiply(out: Any, a: Any, a_strides: Any, panel: Any, rows: int, depth: int
 @intrinsic
 def _is_single(_: Any, at: Any) -> Any:
     return types.boolean(at), lambda *_: ir.IntType(1)(at.dtype == types.float32)
+
+
+def launch(kernel: Callable[..., None], jobs: int, work: int, *arguments: Any) -> None:
+    """`run_in_parallel` for arguments that are no tensors. Sharing out little work would take longer than doing it."""
+    return kernel(0, 1, *arguments) if work < _LITTLE_WORK else run_in_parallel(kernel, jobs, work, *arguments)
 
 
 @device_function

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from aebgpu.kernels.activation import Activation
 from aebgpu.ops import activations
+from aebgpu.ops.backend import Backend
 from aebgpu.ops.layers.layer_support import chosen_backend, is_exporting, kernels, refuse_double_backward, register
 
 RELU = Activation("relu")
@@ -35,11 +36,10 @@ def definition(x: list[Tensor], deltas: list[Tensor], activation: Activation) ->
     return d_mean * out.mean_by_mean + d_var * out.var_by_mean, d_mean * out.mean_by_var + d_var * out.var_by_var
 
 
-def apply(x: list[Tensor], deltas: list[Tensor], activation: Activation) -> tuple[Tensor, Tensor]:
-    """`definition`, with contiguous results, on the best backend. Every operand is contiguous."""
+def apply(x: list[Tensor], deltas: list[Tensor], activation: Activation, chosen: Backend) -> tuple[Tensor, Tensor]:
+    """`definition`, with contiguous results, on the chosen backend. Every operand is contiguous."""
     like = x[0]
     out = [torch.empty_like(like), torch.empty_like(like)]
-    chosen = chosen_backend(like, like)
     if chosen == "torch":
         _in_blocks(x, deltas, out, activation)
     else:
@@ -55,14 +55,14 @@ def _in_blocks(x: list[Tensor], deltas: list[Tensor], out: list[Tensor], activat
 
 
 def _forward(mean: Tensor, var: Tensor, name: str, leak: float) -> tuple[Tensor, Tensor]:
-    return apply([mean.contiguous(), var.contiguous()], [], Activation(name, leak))
+    return apply([mean.contiguous(), var.contiguous()], [], Activation(name, leak), chosen_backend(mean, mean))
 
 
 def _backward(
     mean: Tensor, var: Tensor, d_mean: Tensor, d_var: Tensor, name: str, leak: float
 ) -> tuple[Tensor, Tensor]:
     deltas = [d_mean.contiguous(), d_var.contiguous()]
-    return apply([mean.contiguous(), var.contiguous()], deltas, Activation(name, leak))
+    return apply([mean.contiguous(), var.contiguous()], deltas, Activation(name, leak), chosen_backend(mean, mean))
 
 
 def _shapes(mean: Tensor, *_: Any) -> tuple[Tensor, Tensor]:

@@ -70,7 +70,7 @@ def _forward(
     else:
         with torch_products(mean, autocast):
             before = _definition(*operands)
-    out = activating.apply(list(before), [], activation) if activation else before
+    out = activating.apply(list(before), [], activation, chosen) if activation else before
     return *out, *(before if keep else (mean.new_empty(0), mean.new_empty(0)))
 
 
@@ -90,7 +90,7 @@ def _backward(
         kernel = kernels(chosen, "linear_backward").backward
         return kernel(*deltas, *before, *operands, for_input=for_input, for_weights=for_weights, **options)
 
-    d_mean, d_var = activating.apply(before, deltas, activation) if activation else deltas
+    d_mean, d_var = activating.apply(before, deltas, activation, chosen) if activation else deltas
     d_input, d_weight, d_bias = out = _empty_derivatives(mean, var, weight, bias_log_var, for_input, for_weights)
     if chosen == "numba" and autocast != torch.bfloat16:
         kernels(chosen, "linear").backward(d_mean, d_var, *operands, *out)
