@@ -274,7 +274,21 @@ def test_forgetting_moves_precisions_back_by_the_rows_since_the_last_time():
     for _ in range(2):  # the second time there are no rows
         optimizer.forget()
         assert_close(1 / net[0].weight_var - 4 / 1.2, 0.8 * (1 / learnt.weight_var - 4 / 1.2))
-        assert_close((net[0].weight, likelihood.noise_var), (learnt.weight, noise.noise_var))
-        assert likelihood.a.item() == pytest.approx(6 + 0.15 * 50)
+        assert_close((net[0].weight, likelihood.state_dict()), (learnt.weight, noise.state_dict()))
     with pytest.raises(ValueError, match="retention"):
         optimizer.forget(0)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_with_forgetting_long_training_stays_calibrated(seed):
+    torch.manual_seed(seed)
+    x = torch.randn(2128, 3)
+    y = x[:, 0].abs() - x[:, 1] + 0.3 * torch.randn(2128)
+    net, likelihood, optimizer = setup(Sequential(nn.LinearReLU(3, 30), nn.Linear(30, 1)))
+    for _ in range(200):
+        optimizer.forget()
+        for batch in torch.randperm(128).split(32):
+            step(optimizer, likelihood(net(x[batch]), y[batch]))
+    out = net(x[128:])[:, 0]
+    assert 0.85 < ((out.mean - y[128:]).abs() < 1.645 * likelihood.predictive(out).std).float().mean() < 0.96
+    assert out.var.mean() > 0.05 * likelihood.noise_var

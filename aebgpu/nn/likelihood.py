@@ -10,7 +10,7 @@ from aebgpu.nn.steering import steered
 from aebgpu.nn.tape import Taped
 from aebgpu.ops.pbp import likelihoods
 
-PRIOR_SHAPE = 6.0
+_PRIOR_SHAPE = 6.0
 
 
 class GaussianLikelihood(Taped):
@@ -60,7 +60,7 @@ class GaussianLikelihood(Taped):
         if not 0 < noise_var < math.inf:
             raise ValueError(f"noise_var must be positive and finite, not {noise_var}")
         super().__init__()
-        self.register_buffer("a", torch.full((n_outputs,), PRIOR_SHAPE, device=device, dtype=dtype))
+        self.register_buffer("a", torch.full((n_outputs,), _PRIOR_SHAPE, device=device, dtype=dtype))
         self.log_noise_var = torch.nn.Parameter(torch.full_like(self.a, math.log(noise_var)))
 
     @property

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from aebgpu.kernels.adf_step import COUNTERS, NOT_FINITE, NOT_SUMMED, NOT_THE_ROWS, ROWS, SKIPPED_WEIGHTS, Noise
 from aebgpu.nn import CategoricalLikelihood, GaussianLikelihood, MomentLayer
-from aebgpu.nn.likelihood import PRIOR_SHAPE
 from aebgpu.nn.tape import Taped
 from aebgpu.ops.layers import adf_step
 from aebgpu.ops.layers.layer_support import can_wait
@@ -70,8 +69,8 @@ class ADF(torch.optim.Optimizer):
     ...         optimizer.zero_grad()
     ...         (-likelihood(net(x[rows]), y[rows]).sum()).backward()
     ...         optimizer.step()
-    >>> round(likelihood.noise_var.sqrt().item(), 1)
-    0.1
+    >>> net(torch.tensor([1.0, 0.0, 0.0])).mean.round().item()
+    1.0
     """
 
     def __init__(self, net: torch.nn.Module, likelihood: Likelihood | None = None) -> None:
@@ -140,12 +139,12 @@ class ADF(torch.optim.Optimizer):
 
             1/v ← 1/v₀ + retention (1/v − 1/v₀)
 
-        The noise keeps its level, and loses the same share of its certainty.
+        The noise forgets nothing. It would otherwise follow the errors on rows already fitted, which are too small.
 
         Parameters
         ----------
         retention : float, default 0.15
-            The share that is kept. The weights keep at least 400 / (400 + rows), for the rows absorbed since the last
+            The share that is kept. It is at least 400 / (400 + rows), for the rows absorbed since the last
             call, so that a small set settles. Before any rows, nothing is forgotten.
         """
         if not 0 < retention <= 1:
@@ -158,8 +157,6 @@ class ADF(torch.optim.Optimizer):
             for _, log_var in layer.posteriors():
                 if log_var.requires_grad:
                     log_var.copy_(adf.forget(log_var.exp(), 1 / (layer.init_var or layer.prior_var), kept).log())
-        if isinstance(self._likelihood, GaussianLikelihood) and self._likelihood.log_noise_var.requires_grad:
-            self._likelihood.a.sub_(PRIOR_SHAPE).mul_(retention).add_(PRIOR_SHAPE)
         self._tally[ROWS] = 0
 
     def _attach(self, module: Taped, name: str) -> int:

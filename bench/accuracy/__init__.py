@@ -1,3 +1,16 @@
 """Benchmarks of accuracy and calibration."""
 
-NAMES = ("uci", "rivals", "recipe", "batches", "classes", "mnist", "sarcos", "tasks")
+NAMES = (
+    "uci",
+    "rivals",
+    "recipe",
+    "batches",
+    "classes",
+    "mnist",
+    "sarcos",
+    "tasks",
+    "moments",
+    "forgetting",
+    "conversion",
+    "pretrained",
+)

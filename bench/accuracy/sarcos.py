@@ -11,9 +11,6 @@ from aebgpu import datasets
 from bench.accuracy.regularisers import METHODS, Dropout, Experiment, Outcome, summary
 from bench.report import Cell, Table
 
-TRAINING_ROWS = 40_035  # once the test rows are taken out
-PARTIAL_TEST_ROWS = 1_000
-
 
 def network() -> nn.Sequential:
     return nn.Sequential(nn.Linear(21, 256), nn.ReLU(), nn.Linear(256, 100), nn.ReLU(), Dropout(), nn.Linear(100, 7))
@@ -25,16 +22,6 @@ def explained_variance(predictions: Tensor, targets: Tensor) -> Tensor:
 
 def run(options: Namespace) -> list[Table]:
     x, y, x_test, y_test = (torch.tensor(array).to(options.device, torch.float32) for array in datasets.load("sarcos"))
-    partial, source = "", "The test rows are taken out of the training file."
-    if len(x) < TRAINING_ROWS:
-        order = torch.randperm(len(x_test), generator=torch.Generator().manual_seed(0))
-        train, test = order[PARTIAL_TEST_ROWS:], order[:PARTIAL_TEST_ROWS]
-        x, y, x_test, y_test = x_test[train], y_test[train], x_test[test], y_test[test]
-        partial = f" (partial: {len(order):,} of 44,484 rows)"
-        source = (
-            "Only one stretch of the training file is present, and it does not cover the arm's motion. So the official "
-            f"test file, which does, is split at random into {len(train):,} training and {len(test):,} test rows."
-        )
     experiment = Experiment(
         network,
         loss=nn.functional.mse_loss,
@@ -45,11 +32,11 @@ def run(options: Namespace) -> list[Table]:
         steps=1_000 if options.quick else 5_000,
         batch_size=64 if options.quick else 256,
     )
-    sizes = [size for size in (60, 600, 6_000) if size < len(x)] + [len(x)]
+    sizes = [60, 600, 6_000, len(x)]
     results = {size: experiment.compare(size) for size in sizes}
 
     picture = f"sarcos-{options.device.type}.png"
-    _draw(results[len(x)], f"SARCOS{partial}").savefig(options.figures / picture)
+    _draw(results[len(x)], "SARCOS").savefig(options.figures / picture)
     by_size: list[dict[str, Cell]] = [
         {"Rows": size, **{name: summary(scores.mean(1), 3, setting) for name, (setting, scores) in outcomes.items()}}
         for size, outcomes in results.items()
@@ -60,11 +47,12 @@ def run(options: Namespace) -> list[Table]:
     ]
     method = (
         "Explained variance on the test rows, averaged over the torques, with the paper's network. "
-        f"{source} All training rows set the standardisation. {experiment.describe()}"
+        "The test rows are taken out of the training file, and all training rows set the standardisation. "
+        f"{experiment.describe()}"
     )
     return [
-        Table(f"SARCOS by training size{partial}", method, by_size),
-        Table(f"SARCOS by torque{partial}", f"The runs on {len(x):,} rows, torque by torque.", by_torque, picture),
+        Table("SARCOS by training size", method, by_size),
+        Table("SARCOS by torque", f"The runs on {len(x):,} rows, torque by torque.", by_torque, picture),
     ]
 
 

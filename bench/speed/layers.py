@@ -1,14 +1,18 @@
-"""A fused LinearReLU against the same moments in eager torch and under torch.compile."""
+"""A Linear with its activation against the same moments in eager torch and under torch.compile."""
 
 import argparse
 import functools
 import math
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from aebgpu import nn
+from aebgpu.kernels.activation import Activation
+from aebgpu.nn.activations import Activating
+from aebgpu.ops.layers.activation import definition
 from bench.report import Cell, Table
 from bench.timing import graphed, seconds
 
@@ -16,8 +20,9 @@ Shape = tuple[int, int, int]
 Call = Callable[[], Iterable[Tensor]]
 
 TARGET_SHAPES = [(256, 91, 100), (65_536, 91, 100), (8_192, 1_024, 1_024)]
-ODD_SHAPES = [(7, 13, 50), (4_099, 517, 259)]
-QUICK_SHAPES = [(256, 91, 100), (1_027, 517, 259)]
+ODD_SHAPES = [(7, 13, 50), (1, 1_024, 1_024), (32, 2_048, 2_048), (16_384, 100, 1), (4_099, 517, 259)]
+QUICK_SHAPES = [(256, 91, 100), (7, 13, 50), (32, 2_048, 2_048), (1_027, 517, 259)]
+ACTIVATIONS = (nn.LeakyReLU(), nn.GELU(), nn.SiLU(), nn.Tanh(), nn.Sigmoid())
 _BUDGET = 0.15  # seconds for one timing
 
 
@@ -25,13 +30,36 @@ def eager_layer(
     mean: Tensor, var: Tensor, weight: Tensor, bias: Tensor, log_var: Tensor, bias_log_var: Tensor
 ) -> tuple[Tensor, Tensor]:
     """The baseline: the textbook formulas as a user would write them, lighter than ours by every guard."""
-    m = torch.addmm(bias, mean, weight.T)
-    v = torch.addmm(bias_log_var.exp(), mean * mean + var, log_var.exp().T) + var @ (weight * weight).T
+    m, v = _affine(mean, var, weight, bias, log_var, bias_log_var)
     std = v.sqrt()
     alpha = m / std
     cdf, scaled_pdf = torch.special.ndtr(alpha), std * torch.exp(-0.5 * alpha * alpha) / math.sqrt(2 * math.pi)
     out_mean = m * cdf + scaled_pdf
     return out_mean, m * out_mean + v * cdf - out_mean * out_mean
+
+
+def _affine(
+    mean: Tensor, var: Tensor, weight: Tensor, bias: Tensor, log_var: Tensor, bias_log_var: Tensor
+) -> tuple[Tensor, Tensor]:
+    m = torch.addmm(bias, mean, weight.T)
+    v = torch.addmm(bias_log_var.exp(), mean * mean + var, log_var.exp().T) + var @ (weight * weight).T
+    return m, v
+
+
+def _defined_layer(activation: Activation) -> Callable[..., tuple[Tensor, Tensor]]:
+    """The baseline for the other activations: their definitions in plain torch, which a compiler can fuse."""
+
+    class Defined(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, mean: Tensor, var: Tensor) -> tuple[Tensor, Tensor]:
+            ctx.save_for_backward(mean, var)
+            return definition([mean, var], [], activation)
+
+        @staticmethod
+        def backward(ctx: Any, d_mean: Tensor, d_var: Tensor) -> tuple[Tensor, Tensor]:
+            return definition(list(ctx.saved_tensors), [d_mean, d_var], activation)
+
+    return lambda *leaves: Defined.apply(*_affine(*leaves))
 
 
 def kept_bytes(forward: Callable[[], object], parameters: Iterable[Tensor]) -> int:
@@ -55,18 +83,26 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> list[Table]:
-    device, before = options.device, torch.get_float32_matmul_precision()
+    device = options.device
+    before = torch.get_float32_matmul_precision()
     precision = options.precision if device.type == "cuda" else "highest"
     torch.set_float32_matmul_precision(precision)
     try:
         ceilings = _ceilings(device)
         cases = [_Case(shape, device) for shape in (QUICK_SHAPES if options.quick else TARGET_SHAPES + ODD_SHAPES)]
-        both, forward = [], []
+        both = []
+        forward = []
         for case in cases:
             torch.compiler.reset()  # so that the limit on recompiling is never reached
             both += case.timings(backward=True)
             forward += case.timings(backward=False)
         memory = [case.memory() for case in cases]
+        others = []
+        for activation in ACTIVATIONS[1:2] if options.quick else ACTIVATIONS:
+            for shape in TARGET_SHAPES if device.type == "cuda" else TARGET_SHAPES[:1]:
+                torch.compiler.reset()
+                timings = _Case(shape, device, activation).timings(backward=True)
+                others += [{"Activation": type(activation).__name__, **row} for row in timings]
     finally:
         torch.set_float32_matmul_precision(before)
 
@@ -79,20 +115,28 @@ def run(options: argparse.Namespace) -> list[Table]:
     target = (
         "Target on an H100, without graphs: 2× `torch.compile` and 4× eager on the first three shapes, and none slower."
         if device.type == "cuda"
-        else "The CPU runs the plain-torch definition, with no fused kernel and no target."
+        else "Target on a CPU: 2× `torch.compile` at 256 × 91 × 100, and no shape below 1×."
     )
     return [
         Table("Moment layer, forward and backward", f"{setting} {target}", both),
         Table("Moment layer, forward", "The forward pass alone, keeping what a backward pass needs.", forward),
+        Table(
+            "Other activations, forward and backward",
+            "The baselines run the same formulas from their plain-torch definitions. Target on an H100: 2× "
+            "`torch.compile`.",
+            others,
+        ),
         Table("Memory kept for the backward pass", "Saved tensors, parameters aside. Target: half of eager's.", memory),
     ]
 
 
 class _Case:
-    def __init__(self, shape: Shape, device: torch.device) -> None:
+    def __init__(self, shape: Shape, device: torch.device, activation: Activating | None = None) -> None:
         rows, inputs, units = self.shape = shape
         torch.manual_seed(0)
-        self.device, self.layer = device, nn.LinearReLU(inputs, units, device=device)
+        self.device = device
+        self.layer = nn.Linear(inputs, units, device=device, activation=activation or nn.ReLU())
+        self.baseline = _defined_layer(activation.activation) if activation else eager_layer
         self.x = nn.Gaussian(
             *(make(rows, inputs, device=device).requires_grad_() for make in (torch.randn, torch.rand))
         )
@@ -101,10 +145,10 @@ class _Case:
         self.name = " × ".join(f"{size:,}" for size in shape)
 
     def timings(self, backward: bool) -> list[dict[str, Cell]]:
-        compiled = torch.compile(eager_layer, fullgraph=True, dynamic=False)
+        compiled = torch.compile(self.baseline, fullgraph=True, dynamic=False)
         forwards: dict[str, Call] = {
             "aebgpu": lambda: self.layer(self.x),
-            "eager": lambda: eager_layer(*self.leaves),
+            "eager": lambda: self.baseline(*self.leaves),
             "torch.compile": lambda: compiled(*self.leaves),
         }
         calls = {name: functools.partial(self._passes, forward, backward) for name, forward in forwards.items()}

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from aebgpu import nn
-from tests.nn import quadrature
+from bench.accuracy import moments
+from bench.accuracy.moments import ACTIVATIONS
 from tests.nn.checks import assert_as_accurate, gaussian, seeded  # noqa: F401
-from tests.nn.quadrature import ACTIVATIONS
 from tests.tritonaot import compile_launches
 
 pytestmark = pytest.mark.usefixtures("poisoned_memory")
@@ -54,22 +54,22 @@ def test_strided_input(use_backend, backend):
     [("torch", torch.float64), ("torch", torch.float32), ("numba", torch.float32), ("triton", torch.float32)],
 )
 def test_moments_are_within_a_hundredth_of_the_standard_deviation(use_backend, backend, dtype, name):
-    x = nn.Gaussian(*quadrature.inputs()).to(use_backend(backend), dtype)
-    assert quadrature.worst_error(name, ACTIVATIONS[name][0](x)) < 0.01
+    x = nn.Gaussian(*moments.inputs()).to(use_backend(backend), dtype)
+    assert moments.worst_error(name, ACTIVATIONS[name][0](x)) < 0.01
 
 
 @KERNELS
 @pytest.mark.parametrize("name", ACTIVATIONS)
 def test_derivatives_follow_the_float64_definition(use_backend, backend, name):
     layer = ACTIVATIONS[name][0]
-    mean, var = quadrature.inputs()
+    mean, var = moments.inputs()
     seeds = torch.randn(2, len(mean))
     use_backend("torch")
     truths = passes(layer, mean.double(), var.double(), seeds)
     device = use_backend(backend)
     values = passes(layer, mean.to(device), var.to(device), seeds)
     for value, truth in zip(values[2:], truths[2:], strict=True):
-        value, truth = (each.cpu().double().view(len(quadrature.STDS), -1) for each in (value, truth))
+        value, truth = (each.cpu().double().view(len(moments.STDS), -1) for each in (value, truth))
         assert ((value - truth).norm(dim=1) <= 1e-3 * truth.norm(dim=1)).all()
 
 

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from aebgpu import nn
 from aebgpu.kernels.cpu import products, threads
+from bench.accuracy.moments import ACTIVATIONS
 from tests.nn.checks import assert_as_accurate, gaussian, relative_error, scrambled, seeded  # noqa: F401
-from tests.nn.quadrature import ACTIVATIONS
 from tests.tritonaot import SHARED_MEMORY_LIMITS, compile_launches
 
 tiles = pytest.importorskip("aebgpu.kernels.triton.tiles")

@@ -8,8 +8,9 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 from aebgpu import nn
+from bench.accuracy import moments
+from bench.accuracy.moments import ACTIVATIONS
 from tests.nn.checks import assert_matches_draws, draw, gaussian, scrambled, seeded  # noqa: F401
-from tests.nn.quadrature import ACTIVATIONS
 
 
 @pytest.mark.parametrize(
@@ -77,22 +78,11 @@ def test_an_embedding_looks_up_both_moments_and_its_padding_is_certain():
     )
 
 
-def normalisation_error(kind, x):
-    """The worst error of a mean or a standard deviation, as a share of the output's standard deviation."""
-    out = getattr(nn, kind)(64, dtype=torch.float64)(x)
-    draws = getattr(torch.nn, kind)(64, dtype=torch.float64)(draw(x, 30_000))
-    errors = torch.maximum((out.mean - draws.mean(0)).abs(), (out.std - draws.std(0)).abs())
-    return (errors / draws.std(0)).max()
-
-
 @pytest.mark.parametrize("kind", ["LayerNorm", "RMSNorm"])
-@pytest.mark.parametrize("ratio", [-40, -1, 0, 0.3, 3, 40])
-@pytest.mark.parametrize("pattern", ["equal", "spread", "one outlier"])
-@torch.no_grad()
+@pytest.mark.parametrize("ratio", moments.RATIOS)
+@pytest.mark.parametrize("pattern", moments.PATTERNS)
 def test_normalisation_is_within_a_twentieth_of_monte_carlo(kind, ratio, pattern):
-    var = 10 ** torch.rand(64, dtype=torch.float64)
-    shape = {"equal": torch.ones(64), "spread": torch.linspace(-1, 1, 64), "one outlier": torch.eye(64)[0]}[pattern]
-    assert normalisation_error(kind, nn.Gaussian(ratio * shape * var.sqrt(), var)) < 0.05
+    assert moments.normalisation_error(kind, moments.normalisation_input(ratio, pattern, 10), 30_000) < 0.05
 
 
 @given(st.sampled_from([nn.LayerNorm, nn.RMSNorm]), st.integers(1, 9), st.integers(-12, 12), st.integers(-12, 12))
