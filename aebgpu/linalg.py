@@ -22,11 +22,35 @@ class Eigh(NamedTuple):
 
 
 def eigh(a: Tensor, UPLO: str = "L", *, check_errors: bool = True) -> Eigh:
-    """Ascending eigenvalues (..., n), and eigenvectors in columns (..., n, n), as `torch.linalg.eigh` gives them.
+    """The eigendecompositions of a batch of symmetric matrices, with the conventions of `torch.linalg.eigh`.
 
-    Only the triangle that `UPLO` names is read. A matrix that is not finite, or on which the solver does not
-    converge, raises `torch.linalg.LinAlgError`. With `check_errors=False` it gets NaN eigenvalues instead, and the
-    kernel's caller does not wait for the GPU. Complex input, and input that needs a gradient, go to torch.
+    Parameters
+    ----------
+    a : Tensor of shape (..., n, n)
+        float32 or float64. Complex input, and input that needs a gradient, go to torch.
+    UPLO : {"L", "U"}, default "L"
+        The triangle that is read.
+    check_errors : bool, default True
+        If False, a matrix that fails gets NaN eigenvalues, and the kernel's caller does not wait for the GPU.
+
+    Returns
+    -------
+    eigenvalues : Tensor of shape (..., n)
+        Ascending.
+    eigenvectors : Tensor of shape (..., n, n)
+        In columns, so that a = Q diag(eigenvalues) Qᵀ.
+
+    Raises
+    ------
+    torch.linalg.LinAlgError
+        If a matrix is not finite, or the solver does not converge on it. The message gives its index.
+
+    Examples
+    --------
+    >>> import torch
+    >>> from aebgpu import linalg
+    >>> linalg.eigh(torch.tensor([[2.0, 1.0], [1.0, 2.0]])).eigenvalues
+    tensor([1., 3.])
     """
     _check_square(a, "a")
     if UPLO.upper() not in ("L", "U"):
@@ -53,9 +77,28 @@ def inv_threshold(
 ) -> Tensor | list[Tensor]:
     """Q diag(clip(scale / r, u, v)) Qᵀ for a = Q diag(r) Qᵀ of shape (..., n, n). An r ≤ 0 gives v.
 
-    For a ⪰ 0 this is the Ω with u I ⪯ Ω ⪯ v I that minimises tr(Ω a) − scale · log det Ω. Given a list of tensors of
-    any sizes, with one scale or one each, it returns a list. It reads the lower triangle, works in float64, returns
-    the dtype of `a`, and is not differentiable.
+    For a ⪰ 0 this is the Ω with u I ⪯ Ω ⪯ v I that minimises tr(Ω a) − scale · log det Ω. It works in float64, and is
+    not differentiable.
+
+    Parameters
+    ----------
+    a : Tensor of shape (..., n, n), or a list of such tensors of any sizes
+        The lower triangle is read.
+    scale : float, or one for each tensor of the list
+    bounds : pair of float, default (1e-3, 1e3)
+        (u, v), with 0 < u ≤ v.
+
+    Returns
+    -------
+    Tensor, or a list of them
+        With the shape and the dtype of `a`.
+
+    Examples
+    --------
+    >>> import torch
+    >>> from aebgpu import linalg
+    >>> linalg.inv_threshold(torch.tensor([0.0, 2.0, 100.0]).diag(), scale=4, bounds=(0.5, 10)).diagonal().tolist()
+    [10.0, 2.0, 0.5]
     """
     matrices = [a] if isinstance(a, Tensor) else list(a)
     names = ["a"] if isinstance(a, Tensor) else [f"a[{index}]" for index in range(len(matrices))]
@@ -78,8 +121,29 @@ def kron_penalty(
 ) -> Tensor:
     """The sum of tr(Ω_r W Ω_c Wᵀ) over weights of any shapes, differentiable by the weights.
 
-    A weight of shape (p, ...) is read as p × d. Its precisions are constant and symmetric, p × p and d × d, each a
-    tensor or a `LowRank`. The arithmetic is float64; the result has the weights' dtype, or float32 if that is wider.
+    The gradient by W is 2 Ω_r W Ω_c. The arithmetic is float64.
+
+    Parameters
+    ----------
+    weights : list of Tensor
+        One of shape (p, ...) is read as p × d.
+    row_precisions, column_precisions : list of Tensor or LowRank
+        For each weight, a constant symmetric matrix of size p × p, and one of size d × d.
+
+    Returns
+    -------
+    Tensor
+        A number of the weights' dtype, or float32 if that is wider.
+
+    Examples
+    --------
+    >>> import torch
+    >>> from aebgpu import linalg
+    >>> weight = torch.ones(2, 3, requires_grad=True)
+    >>> penalty = linalg.kron_penalty([weight], [5 * torch.eye(2)], [torch.eye(3)])
+    >>> penalty.backward()
+    >>> penalty.item(), weight.grad[0].tolist()
+    (30.0, [10.0, 10.0, 10.0])
     """
     if isinstance(weights, Tensor) or not 0 < len(weights) == len(row_precisions) == len(column_precisions):
         raise ValueError("kron_penalty takes three lists of one length, at least 1: weights and their two precisions")

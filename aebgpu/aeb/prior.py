@@ -28,13 +28,39 @@ class MatrixNormalPrior(nn.Module):
     Training minimises the loss plus strength · Σ [tr(Ω_r W Ω_c Wᵀ) − d log det Ω_r − p log det Ω_c]: the weights by
     gradient steps on `penalty()`, and the precisions in closed form by `update()`. `attach` does both.
 
-    Args:
-        layers: A model, whose linear and convolutional layers are taken; or layers and weights in a list or a dict.
-            A weight of shape (p, ...) is read as p × d. Biases are left out.
-        strength: The paper's λ.
-        bounds: The range (u, v) of each precision's eigenvalues.
-
     The prior holds the precisions, and only refers to the weights.
+
+    Parameters
+    ----------
+    layers : torch.nn.Module, or a list or a dict of modules and tensors
+        A model, whose linear and convolutional layers are taken, or the layers and weights themselves. A weight of
+        shape (p, ...) is read as p × d. Biases are left out.
+    strength : float, default 1e-4
+        The paper's λ. Choose it on validation rows, since the best value depends on the scale of the loss.
+    bounds : pair of float, default (1e-3, 1e3)
+        The range (u, v) of each precision's eigenvalues.
+
+    Attributes
+    ----------
+    names : list of str
+        The layers under the prior.
+
+    Examples
+    --------
+    >>> import torch
+    >>> from aebgpu import MatrixNormalPrior
+    >>> x = torch.randn(100, 30)
+    >>> y = x @ torch.randn(30, 3) @ torch.randn(3, 40)
+    >>> model = torch.nn.Linear(30, 40)
+    >>> optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+    >>> prior = MatrixNormalPrior(model, strength=3e-4)
+    >>> attachment = prior.attach(optimizer, update_every=10)
+    >>> for step in range(20):
+    ...     optimizer.zero_grad()
+    ...     torch.nn.functional.mse_loss(model(x), y).backward()
+    ...     optimizer.step()
+    >>> [tuple(covariance.shape) for covariance in prior.covariances(model)]
+    [(40, 40), (30, 30)]
     """
 
     def __init__(self, layers: Layers, *, strength: float = 1e-4, bounds: Bounds = (1e-3, 1e3)) -> None:
@@ -42,7 +68,8 @@ class MatrixNormalPrior(nn.Module):
         if not 0 <= strength < math.inf:
             raise ValueError(f"strength must be a finite number that is not negative, not {strength!r}")
         self.strength = strength
-        self.bounds = lower, upper = checked_bounds(bounds)
+        self.bounds = checked_bounds(bounds)
+        lower, upper = self.bounds
         self._weights = find_weights(layers)
         self._states = [Precisions(weight, start=min(max(1.0, lower), upper)) for weight in self._weights]
         self.layers = nn.ModuleList(self._states)
@@ -70,10 +97,18 @@ class MatrixNormalPrior(nn.Module):
     @torch.compiler.disable
     @torch.no_grad()
     def update(self) -> None:
-        """Set each Ω_r, and then each Ω_c, to the best for the present weights. If one fails, none changes."""
+        """Set each Ω_r, and then each Ω_c, to the best for the present weights. If one fails, none changes.
+
+        Raises
+        ------
+        ValueError
+            If a weight is not finite.
+        torch.linalg.LinAlgError
+            If the solver does not converge.
+        """
         means, rows, columns = self._read(range(len(self._weights)))
         variances = [weight.var for weight in self._weights]
-        new_rows, new_columns, failed = updated_precisions(means, variances, columns, self.bounds)
+        new_rows, new_columns, failed = updated_precisions(means, variances, rows, columns, self.bounds)
         for index in failed:
             if not all(x is None or x.isfinite().all() for x in (means[index], variances[index])):
                 raise ValueError(f"Layer {self.names[index]!r} has NaN or infinite weights. No precision was changed.")
@@ -85,7 +120,18 @@ class MatrixNormalPrior(nn.Module):
     def attach(self, optimizer: Optimizer, *, update_every: int = 100) -> Attachment:
         """Make each `optimizer.step()` add the penalty's gradient first, and every `update_every`-th one `update()`.
 
-        The loss must then leave `penalty()` out. The result's `remove()` detaches the prior.
+        The loss must then leave `penalty()` out.
+
+        Parameters
+        ----------
+        optimizer : torch.optim.Optimizer
+            A gradient optimizer that holds some of the weights.
+        update_every : int, default 100
+
+        Returns
+        -------
+        Attachment
+            Its `remove()` detaches the prior.
         """
         if not isinstance(update_every, int) or update_every < 1:
             raise ValueError(f"update_every must be a whole number of steps, at least 1, not {update_every!r}")
@@ -106,7 +152,18 @@ class MatrixNormalPrior(nn.Module):
         return self._attachments[-1]
 
     def precisions(self, layer: Layer | str) -> tuple[Precision, Precision]:
-        """Copies of Ω_r and Ω_c for a layer, its weight or its name. The longer side's is a `linalg.LowRank`."""
+        """Copies of a layer's Ω_r and Ω_c, as they are stored.
+
+        Parameters
+        ----------
+        layer : torch.nn.Module, Tensor or str
+            The layer, its weight, or one of `names`.
+
+        Returns
+        -------
+        rows, columns : Tensor or linalg.LowRank
+            p × p and d × d, in float64. The longer side's is a `LowRank`, except on a moment layer.
+        """
         index = next((i for i, weight in enumerate(self._weights) if weight.is_that_of(layer)), None)
         if index is None:
             raise ValueError(f"That layer is not under the prior, which covers {self.names}.")
@@ -115,16 +172,41 @@ class MatrixNormalPrior(nn.Module):
         return row, column
 
     def covariances(self, layer: Layer | str) -> tuple[Tensor, Tensor]:
-        """The dense row covariance (p × p) and column covariance (d × d) of a layer, in float64."""
+        """A layer's Ω_r⁻¹ and Ω_c⁻¹, written out.
+
+        Parameters
+        ----------
+        layer : torch.nn.Module, Tensor or str
+            The layer, its weight, or one of `names`.
+
+        Returns
+        -------
+        rows, columns : Tensor
+            (p, p) and (d, d), in float64.
+        """
         rows, columns = self.precisions(layer)
         return dense(inverse(rows)), dense(inverse(columns))
 
     def plot(self, layer: Layer | str, *, max_size: int = 512) -> "Figure":
-        """A matplotlib figure of the correlations between the first `max_size` rows, and columns, of a layer."""
+        """Draw the correlations between a layer's rows, and those between its columns.
+
+        Parameters
+        ----------
+        layer : torch.nn.Module, Tensor or str
+            The layer, its weight, or one of `names`.
+        max_size : int, default 512
+            Only so many of the first rows and columns are drawn.
+
+        Returns
+        -------
+        matplotlib.figure.Figure
+        """
         return plot_correlations(*self.precisions(layer), max_size)
 
     def _read(self, indices: Sequence[int]) -> tuple[list[Tensor], list[Precision], list[Precision]]:
-        means, rows, columns = [self._weights[index].mean for index in indices], [], []
+        means = [self._weights[index].mean for index in indices]
+        rows = []
+        columns = []
         device = means[0].device
         for index, mean in zip(indices, means, strict=True):
             state = self._states[index]
@@ -140,11 +222,13 @@ class MatrixNormalPrior(nn.Module):
 
     def _penalty(self, indices: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
         means, rows, columns = self._read(indices)
-        total = kron_penalty(means if dtype is None else [mean.to(dtype) for mean in means], rows, columns)
+        weights = means if dtype is None else [mean.to(dtype) for mean in means]
+        total = kron_penalty(weights, rows, columns, self.strength)
         for index, row, column in zip(indices, rows, columns, strict=True):
             if (var := self._weights[index].var) is not None:
-                total = total + (diagonal(row) @ var.flatten(1).double() @ diagonal(column)).to(total.dtype)
-        return self.strength * total
+                expected = diagonal(row) @ var.flatten(1).double() @ diagonal(column)
+                total = total + (self.strength * expected).to(total.dtype)
+        return total
 
     def _trained_penalty(self, trained: set[Tensor]) -> tuple[Tensor, list[Tensor]] | None:
         sources = [[tensor for tensor in weight.sources() if tensor in trained] for weight in self._weights]

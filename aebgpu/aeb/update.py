@@ -6,8 +6,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from aebgpu.ops import backend
+from aebgpu.ops.layers.layer_support import kernels
 from aebgpu.ops.linalg.inv_threshold import Bounds, cholesky, inv_threshold, inv_threshold_of_gram
 from aebgpu.ops.linalg.lowrank import LowRank, Precision, dense, diagonal, from_parts, parts, times
+
+KERNELS: backend.Kernels = {"numba": (torch.float32, torch.float64)}
+_LARGE = 4096  # a weight's shorter side times the number of threads
 
 
 class _Batch(NamedTuple):
@@ -37,9 +42,32 @@ class _Batch(NamedTuple):
 
 
 def updated_precisions(
+    means: Sequence[Tensor], variances: Sequence[Tensor | None], rows: Sequence[Precision],
+    columns: Sequence[Precision], bounds: Bounds,
+) -> tuple[list[Precision], list[Precision], list[int]]:  # fmt: skip
+    """Each weight's new Ω_r and then its new Ω_c, and the indices of the weights for which they are not finite."""
+    if not all(map(_suits_kernel, means, variances)):
+        return definition(means, variances, columns, bounds)
+    new_rows, new_columns = ([_empty_like(matrix) for matrix in side] for side in (rows, columns))
+    old = [[part.contiguous() for part in parts(matrix)] for matrix in columns]
+    new = [(*parts(row), *parts(column)) for row, column in zip(new_rows, new_columns, strict=True)]
+    failed = kernels("numba", "precisions").update([mean.contiguous() for mean in means], old, new, bounds)
+    return new_rows, new_columns, failed
+
+
+def _suits_kernel(mean: Tensor, var: Tensor | None) -> bool:
+    """The kernel gives each weight one core. With many cores, torch is quicker on a large one."""
+    is_large = min(mean.shape[0], mean.numel() // mean.shape[0]) * torch.get_num_threads() > _LARGE
+    return var is None and not is_large and backend.choose(KERNELS, mean.device, mean.dtype).backend == "numba"
+
+
+def _empty_like(matrix: Precision) -> Precision:
+    return from_parts([part.new_empty(part.shape) for part in parts(matrix)])
+
+
+def definition(
     means: Sequence[Tensor], variances: Sequence[Tensor | None], columns: Sequence[Precision], bounds: Bounds
 ) -> tuple[list[Precision], list[Precision], list[int]]:
-    """Each weight's new Ω_r and then its new Ω_c, and the indices of the weights for which they are not finite."""
     groups: dict[object, list[int]] = {}
     for index, (mean, var) in enumerate(zip(means, variances, strict=True)):
         groups.setdefault((mean.shape, var is None), []).append(index)

@@ -46,14 +46,14 @@ def run(options: Namespace) -> list[Table]:
             "Penalty and gradient, ms",
             "Wall time of `penalty().backward()` on float32 weights, checked against the definition first. The "
             "baselines use dense float32 precisions, whereas aebgpu computes in float64. Target on an H100: 2× the "
-            "better baseline, and 10× eager on the 24 layers.",
+            "better baseline, and 10× eager on the 24 layers. On a CPU: no row slower than eager.",
             penalties,
         ),
         Table(
             "Precision update, ms",
             "Wall time of `update()`, in float64, against Algorithm 1 in float32 on dense matrices: layer by layer "
             "with `torch.linalg.eigh`, and on a GPU batched by shape with `XsyevBatched`. "
-            "Target on an H100: 5× and 2×.",
+            "Target on an H100: 5× and 2×. On a CPU: no row slower than eager.",
             updates,
         ),
         _long_weight(),

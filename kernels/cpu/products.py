@@ -4,16 +4,18 @@ The right factor of a product is a *panel*: a few vectors wide, at most `DEPTH` 
 Whoever stages one can square or exponentiate on the way, which a BLAS would need another pass over memory for.
 """
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic
+from numba.extending import intrinsic, type_callable
 
 from aebgpu.kernels.cpu.jit import device_function, subroutine
-from aebgpu.kernels.cpu.simd import LANES
+from aebgpu.kernels.cpu.simd import LANES, aligned, load_first, pointer, store, store_first
 from aebgpu.kernels.cpu.threads import run_in_parallel
 
 _LITTLE_WORK = 1_000_000
@@ -25,6 +27,10 @@ DEPTH = 128
 STRIP = DEPTH * LANES
 """A panel lies in memory as one strip of `DEPTH` vectors after another."""
 PANEL = VECTORS * STRIP
+_HEIGHT = 384  # rows of a float64 product that share the staging of a panel
+
+_DOUBLES = types.CPointer(types.float64)
+type_callable(operator.add)(lambda _: lambda at, step: at if at == _DOUBLES and step in types.integer_domain else None)
 
 
 @intrinsic(prefer_literal=True)
@@ -98,6 +104,62 @@ def multiply(out: Any, a: Any, a_strides: Any, panel: Any, rows: int, depth: int
 @intrinsic
 def _is_single(_: Any, at: Any) -> Any:
     return types.boolean(at), lambda *_: ir.IntType(1)(at.dtype == types.float32)
+
+
+@intrinsic
+def doubles(_: Any, address: Any) -> Any:
+    """A pointer to float64 from an integer address."""
+    return _DOUBLES(address), lambda _c, builder, _s, values: builder.inttoptr(values[0], ir.DoubleType().as_pointer())
+
+
+@subroutine
+def _stage_doubles(panel: int, b: int, strides: Any, depth: int, width: int) -> None:
+    """Two float32 lanes carry each number where a row can be copied as it lies."""
+    lanes = LANES // 2
+    for column in range(0, width, lanes):
+        live = min(lanes, width - column)
+        for k in range(depth):
+            to = pointer(panel) + 2 * (column * DEPTH + k * lanes)
+            store(to, load_first(pointer(b) + 2 * (k * strides[0] + column), 2 * live if strides[1] == 1 else 0))
+        for lane in range(0 if strides[1] == 1 else live):
+            source = doubles(b) + (column + lane) * strides[1]
+            for k in range(depth):
+                doubles(panel)[column * DEPTH + k * lanes + lane] = source[k * strides[0]]
+
+
+@subroutine
+def _product(a: int, a_strides: Any, b: int, b_strides: Any, rows: int, total_depth: int, columns: int) -> Any:
+    out = np.empty((rows, columns))
+    if total_depth == 0:
+        out[:] = 0
+        return out
+    memory = aligned(PANEL + min(rows, _HEIGHT) * WIDTH)
+    panel = np.int64(memory.ctypes.data)
+    sums = panel + 4 * PANEL
+    for top in range(0, rows, _HEIGHT):
+        height = min(_HEIGHT, rows - top)
+        for left in range(0, columns, WIDTH // 2):
+            width = min(WIDTH // 2, columns - left)
+            vectors = pieces(2 * width, LANES)
+            for first in range(0, total_depth, DEPTH):
+                depth = min(DEPTH, total_depth - first)
+                _stage_doubles(panel, b + 8 * (first * b_strides[0] + left * b_strides[1]), b_strides, depth, width)
+                factor = doubles(a) + (top * a_strides[0] + first * a_strides[1])
+                multiply(doubles(sums), factor, a_strides, doubles(panel), height, depth, vectors, first > 0)
+            for row in range(height):
+                to = pointer(out.ctypes.data) + 2 * ((top + row) * columns + left)
+                for at in range(0, 2 * width, LANES):
+                    store_first(to + at, 2 * width - at, load_first(pointer(sums) + (row * WIDTH + at), LANES))
+    memory[0] = 0  # keeps it alive until here
+    return out
+
+
+@device_function
+def product(a: Any, b: Any) -> Any:
+    """a @ b, for float64 matrices in any layout."""
+    a_strides = a.strides[0] // 8, a.strides[1] // 8
+    b_strides = b.strides[0] // 8, b.strides[1] // 8
+    return _product(np.int64(a.ctypes.data), a_strides, np.int64(b.ctypes.data), b_strides, *a.shape, b.shape[1])
 
 
 def launch(kernel: Callable[..., None], jobs: int, work: int, *arguments: Any) -> None:

@@ -12,7 +12,7 @@ from tests import densekron
 from tests.densekron import error
 
 
-@pytest.fixture(params=[("torch",), ("cuda", "triton")], ids=["torch", "kernels"])
+@pytest.fixture(params=[("torch",), ("numba",), ("cuda", "triton")], ids=["torch", "cpu", "gpu"])
 def device(request, use_backend, poisoned_memory):
     torch.manual_seed(0)
     return use_backend(*request.param)
@@ -65,7 +65,7 @@ def test_float32_is_no_worse_than_dense_torch_under_autocast_and_tf32(device, ki
 
 @given(st.integers(1, 12), st.integers(1, 12), st.integers(0, 12), st.integers(-4, 2), st.integers(0, 2**16))
 def test_updates_stay_in_bounds_and_never_raise_the_objective(use_backend, p, d, rank, power, seed):
-    device = use_backend("cuda" if seed % 2 else "torch")
+    device = use_backend(("cuda", "torch", "numba")[seed % 3])
     torch.manual_seed(seed)
     w = torch.randn(p, rank).double() * 0.1 ** torch.arange(rank) @ torch.randn(rank, d).double()
     prior = MatrixNormalPrior((w * 10.0**power).to(device), strength=1)

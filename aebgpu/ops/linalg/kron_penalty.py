@@ -12,16 +12,23 @@ import torch
 from torch import Tensor
 
 from aebgpu.ops import backend
+from aebgpu.ops.layers.layer_support import kernels
 from aebgpu.ops.linalg.lowrank import LowRank, Precision, dense, parts, times
 
-KERNELS: backend.Kernels = {"triton": (torch.float32, torch.float64)}
+KERNELS: backend.Kernels = {"triton": (torch.float32, torch.float64), "numba": (torch.float32, torch.float64)}
+_PLAIN = (Tensor, torch.nn.Parameter)  # a subclass may have no memory of its own
 
 
-def kron_penalty(weights: Sequence[Tensor], rows: Sequence[Precision], columns: Sequence[Precision]) -> Tensor:
-    """The sum, differentiable by the weights, for symmetric precisions. A weight is read as (first axis, the rest)."""
+def kron_penalty(
+    weights: Sequence[Tensor], rows: Sequence[Precision], columns: Sequence[Precision], scale: float = 1
+) -> Tensor:
+    """`scale` times the sum, differentiable by the weights, for symmetric precisions. A weight is read as p × d."""
     if torch._C._are_functorch_transforms_active():  # their tensors have no memory for a kernel to read
-        return definition(weights, rows, columns)[0]
-    return _KronPenalty.apply(rows, columns, *weights)
+        return scale * definition(weights, rows, columns)[0]
+    chosen = None if torch.compiler.is_compiling() else _backend_for(weights, [*rows, *columns])
+    if chosen == "numba":  # one more step of autograd would cost a small layer as much as its kernel
+        return _KronPenalty.apply(rows, columns, chosen, scale, *weights)
+    return scale * _KronPenalty.apply(rows, columns, chosen, None, *weights)
 
 
 def definition(
@@ -44,24 +51,31 @@ def _result_dtype(weights: Sequence[Tensor]) -> torch.dtype:
 
 
 def _value_and_gradient(
-    weights: Sequence[Tensor], rows: Sequence[Precision], columns: Sequence[Precision]
-) -> tuple[Tensor, Tensor]:
-    if not _uses_kernel(weights, [*rows, *columns]):
+    weights: Sequence[Tensor], rows: Sequence[Precision], columns: Sequence[Precision], chosen: backend.Backend,
+    scale: float | None = None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """Only the CPU's kernel takes a `scale`."""
+    if chosen == "torch":
         return definition(weights, rows, columns)
-    from aebgpu.kernels.triton import kron_penalty as kernel
+    kernel = kernels(chosen, "kron_penalty").value_and_gradient
+    layers = list(map(_kernel_layer, weights, rows, columns))
+    return kernel(layers) if scale is None else kernel(layers, scale)
 
-    return kernel.value_and_gradient(list(map(_kernel_layer, weights, rows, columns)))
 
-
-def _uses_kernel(weights: Sequence[Tensor], precisions: Sequence[Precision]) -> bool:
+def _backend_for(weights: Sequence[Tensor], precisions: Sequence[Precision]) -> backend.Backend:
     first = weights[0]
-    return (
-        backend.choose(KERNELS, first.device, first.dtype).backend == "triton"
-        and all(weight.dtype == first.dtype for weight in weights)
-        and {part.dtype for matrix in precisions for part in parts(matrix)} in ({torch.float32}, {torch.float64})
-        # The kernel reads cached tables of addresses, which a CUDA graph could neither upload nor keep alive.
-        and not (first.is_cuda and torch.cuda.is_current_stream_capturing())
-    )
+    chosen = backend.choose(KERNELS, first.device, first.dtype).backend
+    dtypes = {part.dtype for matrix in precisions for part in parts(matrix)}
+    if any(weight.dtype != first.dtype for weight in weights):
+        return "torch"
+    if chosen == "numba":
+        is_plain = all(type(weight) in _PLAIN and weight.numel() for weight in weights)
+        return (
+            chosen if is_plain and dtypes == {torch.float64} and not torch._C._len_torch_dispatch_stack() else "torch"
+        )
+    # The kernel reads cached tables of addresses, which a CUDA graph could neither upload nor keep alive.
+    is_capturing = first.is_cuda and torch.cuda.is_current_stream_capturing()
+    return chosen if dtypes in ({torch.float32}, {torch.float64}) and not is_capturing else "torch"
 
 
 def _kernel_layer(weight: Tensor, row: Precision, column: Precision) -> tuple[bool, list[Tensor]]:
@@ -74,22 +88,26 @@ def _kernel_layer(weight: Tensor, row: Precision, column: Precision) -> tuple[bo
 
 class _KronPenalty(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rows: Sequence[Precision], columns: Sequence[Precision], *weights: Tensor) -> Tensor:
-        if torch.compiler.is_compiling():
+    def forward(
+        ctx: Any, rows: Sequence[Precision], columns: Sequence[Precision], chosen: backend.Backend | None,
+        scale: float | None, *weights: Tensor,
+    ) -> Tensor:  # fmt: skip
+        if chosen is None:  # compiling
             value, gradient = torch.ops.aebgpu.kron_penalty(list(weights), _pack(rows), _pack(columns))
         else:  # the dispatcher would cost more than a small layer's kernels
-            value, gradient = _value_and_gradient(weights, rows, columns)
+            value, gradient = _value_and_gradient(weights, rows, columns, chosen, scale)
         ctx.save_for_backward(gradient, *weights)
         ctx.precisions = rows, columns
+        ctx.scale = 1 if scale is None else scale
         return value
 
     @staticmethod
     def backward(ctx: Any, d_value: Tensor) -> tuple[Tensor | None, ...]:
         gradient, *weights = ctx.saved_tensors
         if torch.is_grad_enabled():  # a second derivative is wanted
-            gradient = definition(weights, *ctx.precisions)[1]
+            gradient = ctx.scale * definition(weights, *ctx.precisions)[1]
         pieces = (d_value * gradient).split_with_sizes([weight.numel() for weight in weights])
-        return None, None, *(piece.view_as(weight) for piece, weight in zip(pieces, weights, strict=True))
+        return None, None, None, None, *(piece.view_as(weight) for piece, weight in zip(pieces, weights, strict=True))
 
 
 def _pack(matrices: Sequence[Precision]) -> list[Tensor | None]:
@@ -110,7 +128,8 @@ torch.library.define(
 
 @torch.library.impl("aebgpu::kron_penalty", "default")
 def _run(weights: list[Tensor], rows: list[Tensor], columns: list[Tensor]) -> tuple[Tensor, Tensor]:
-    return _value_and_gradient(weights, _unpack(rows), _unpack(columns))
+    precisions = _unpack(rows), _unpack(columns)
+    return _value_and_gradient(weights, *precisions, _backend_for(weights, precisions[0] + precisions[1]))
 
 
 @torch.library.register_fake("aebgpu::kron_penalty")

@@ -7,9 +7,22 @@ from torch import Tensor
 
 
 class LowRank(NamedTuple):
-    """The n × n matrix base · I + basisᵀ diag(gains) basis, for shapes (...), (..., k, n) and (..., k).
+    """The n × n matrix base · I + basisᵀ diag(gains) basis. Its eigenvalues are `base + gains` and `base`.
 
-    The rows of `basis` whose gain is not zero are orthonormal, so its eigenvalues are `base + gains` and `base`.
+    Parameters
+    ----------
+    base : Tensor of shape (...)
+    basis : Tensor of shape (..., k, n)
+        The rows whose gain is not zero are orthonormal.
+    gains : Tensor of shape (..., k)
+
+    Examples
+    --------
+    >>> import torch
+    >>> from aebgpu import linalg
+    >>> columns = linalg.LowRank(torch.tensor(1.0), torch.eye(3)[:1], torch.tensor([9.0]))  # diag(10, 1, 1)
+    >>> linalg.kron_penalty([torch.ones(1, 3)], [torch.eye(1)], [columns]).item()
+    12.0
     """
 
     base: Tensor

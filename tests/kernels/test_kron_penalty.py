@@ -8,10 +8,10 @@ from aebgpu.ops.linalg.lowrank import dense
 from tests import densekron, tritonaot
 
 
-@pytest.fixture
-def device(use_backend, poisoned_memory):
+@pytest.fixture(params=["triton", "numba"])
+def device(request, use_backend, poisoned_memory):
     torch.manual_seed(0)
-    return use_backend("triton")
+    return use_backend(request.param)
 
 
 def precision(size, rank, **like):
@@ -72,7 +72,14 @@ def test_strided_tensors_and_changes_in_place(device):
     check(weights, rows, columns)
 
 
-def test_three_kernels_compile_for_tensor_cores(device):
+def test_the_cpu_kernel_across_its_blocks_and_threads(use_backend, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    layers = [((400, 131), 130, None), ((133, 390), None, 133), ((3, 400), 2, None), ((385, 385), None, None)]
+    check(*problem(layers, use_backend("numba"), torch.float32))
+
+
+def test_three_kernels_compile_for_tensor_cores(use_backend):
+    device = use_backend("triton")
     compiled = tritonaot.compile_launches(lambda: linalg.kron_penalty(*problem(LAYERS * 4, device, *DTYPES[0])))
     assert len(compiled) == 3 * 2
     for kernel in compiled:
