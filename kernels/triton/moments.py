@@ -22,8 +22,11 @@ def rectify(mean: tl.tensor, var: tl.tensor) -> tuple[tl.tensor, ...]:
     ratio = mills_ratio(t)
     small = pdf * ratio
     excess = pdf * tl.maximum(1 - t * ratio, 0.0)
-    cdf = tl.where(mean > 0, 1 - small, small)
-    tail = tl.where(mean > 0, small, 1 - small)
+    # A number and not a mask: if the moments lie in different layouts, moving a mask aborts the compiler for sm_120.
+    positive = tl.where(mean > 0, 1.0, 0.0)
+    signed_small = (1 - 2 * positive) * small
+    cdf = positive + signed_small
+    tail = (1 - positive) - signed_small
     out_mean = tl.where(mean < 0, 0.0, mean) + var * inverse_std * excess  # tl.maximum would hide a NaN
     out_var = var * tl.maximum(cdf - excess * (t + excess), 0.0)
     return out_mean, out_var, cdf, tail, pdf * inverse_std
