@@ -1,6 +1,7 @@
 import importlib.metadata
 import importlib.util
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -8,7 +9,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from aebgpu.kernels.cuda import runtime
-from aebgpu.ops import backend
+from aebgpu.ops import backend, selfcheck
 from tests.emulation import cards, ptx
 
 
@@ -28,6 +29,9 @@ def mend_the_interpreter_of_triton_3_6():
 
 
 HAS_GPU = torch.cuda.is_available() and importlib.util.find_spec("cupy") is not None
+NO_GPU = "needs a CUDA GPU and CuPy" + (
+    "; there is a driver, so ask `aebgpu info`" if shutil.which("nvidia-smi") else ""
+)
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
     mend_the_interpreter_of_triton_3_6()
@@ -47,10 +51,16 @@ def pytest_addoption(parser):
     parser.addoption("--pretend-gpu", action="store_true", help="run every test as if the machine had a GPU")
 
 
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") or "gpu" in getattr(item, "fixturenames", ()):
+            item.add_marker(pytest.mark.filterwarnings("error:aebgpu is"))  # falling back would pass for the kernel
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         if not HAS_GPU:
-            pytest.skip("needs a CUDA GPU and CuPy")
+            pytest.skip(NO_GPU)
         torch.cuda.empty_cache()  # some of these ask how much memory is free
 
 
@@ -98,6 +108,7 @@ def use_backend(monkeypatch):
         if "triton" in names:
             pytest.importorskip("triton")
         monkeypatch.setattr(backend, "serves", lambda name, _device: name in names)
+        monkeypatch.setattr(selfcheck, "failure", lambda *_: None)  # a wrong kernel must fail its test, not fall back
         if not HAS_GPU:
             monkeypatch.setattr(backend, "missing_library", lambda _name: None)
             monkeypatch.setattr(runtime, "launch", ptx.launch)

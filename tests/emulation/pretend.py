@@ -60,6 +60,7 @@ class PretendGPU:
         self._default_streams = [Stream(self, torch.device("cuda", index)) for index in range(2)]
         self._streams = list(self._default_streams)
         self._real_kernels = False
+        self._real_failure = selfcheck.failure
         self._waiting_is_an_error = False
 
     def use_real_kernels(self, self_checks=False):
@@ -76,23 +77,19 @@ class PretendGPU:
         self.card = self.card._replace(total_memory=self.allocated_bytes + free_bytes)
 
     @contextlib.contextmanager
-    def installed(self):
+    def installed(self, real_launchers=False):
+        """`real_launchers` need the mock driver of `driver.py`."""
         patch = self._monkeypatch.setattr
         for name, value in self._cuda_functions().items():
             patch(torch.cuda, name, value)
         for name, value in tensors.tensor_attributes(self).items():
             patch(torch.Tensor, name, value)
         patch(threading.Thread, "run", self._in_modes(threading.Thread.run))
-        self._real_failure = selfcheck.failure
-        patch(selfcheck, "failure", lambda *_: None)
         patch(selfcheck, "_verdicts", {})
-        patch(backend, "_warn_once", functools.cache(backend._warn_once.__wrapped__))
-        patch(backend, "missing_library", functools.cache(backend.missing_library.__wrapped__))
-        patch(backend, "implementation", functools.partial(self._implementation, backend.implementation))
-        self._monkeypatch.setitem(sys.modules, "cupy", _module("cupy", __version__="14.0.0"))
-        patch(runtime, "launch", self._launch_cuda)
-        ptx.follow_visits(self._monkeypatch)
-        patch(KernelInterface, "__getitem__", self._triton_launcher(KernelInterface.__getitem__))
+        for cached in ("_warn_once", "missing_library"):
+            patch(backend, cached, functools.cache(getattr(backend, cached).__wrapped__))
+        if not real_launchers:
+            self._stand_in_for_launchers()
         try:
             with tensors.modes(self):
                 yield self
@@ -139,9 +136,9 @@ class PretendGPU:
             "_lazy_init": lambda: None,
             "device_count": lambda: len(self._default_streams),
             "current_device": lambda: self._thread.index,
-            "set_device": lambda device: self._exchange_device(self.numbered(device).index),
-            "_exchange_device": self._exchange_device,
-            "_maybe_exchange_device": self._exchange_device,
+            "set_device": lambda device: self.exchange_device(self.numbered(device).index),
+            "_exchange_device": self.exchange_device,
+            "_maybe_exchange_device": self.exchange_device,
             "get_device_properties": lambda device=None: self.card,
             "get_device_name": lambda device=None: self.card.name,
             "get_device_capability": lambda device=None: (self.card.major, self.card.minor),
@@ -163,7 +160,7 @@ class PretendGPU:
             "empty_cache": lambda: None,
         }
 
-    def _exchange_device(self, index):
+    def exchange_device(self, index):
         if index < 0:
             return -1
         before = self._thread.index
@@ -211,6 +208,15 @@ class PretendGPU:
         return run_in_modes
 
     # Kernels.
+
+    def _stand_in_for_launchers(self):
+        patch = self._monkeypatch.setattr
+        patch(selfcheck, "failure", lambda *_: None)
+        patch(backend, "implementation", functools.partial(self._implementation, backend.implementation))
+        patch(runtime, "launch", self._launch_cuda)
+        patch(KernelInterface, "__getitem__", self._triton_launcher(KernelInterface.__getitem__))
+        self._monkeypatch.setitem(sys.modules, "cupy", _module("cupy", __version__="14.0.0"))
+        ptx.follow_visits(self._monkeypatch)
 
     def _launch(self, name, arguments, run):
         """A kernel is taken to read all its tensors, and to write those that it changes."""

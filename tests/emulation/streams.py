@@ -26,6 +26,9 @@ class Stream:
     def __repr__(self):
         return "the default stream" if self is self.gpu.default_stream(self.device) else f"stream {self.cuda_stream}"
 
+    def __cuda_stream__(self):
+        return 0, self.cuda_stream
+
     def follows(self, other, tick):
         return other.gpu is not self.gpu or tick <= max(self.clock[other], self.gpu.finished[other])
 
