@@ -13,9 +13,9 @@ import torch
 
 from aebgpu.kernels.stack import Shape
 
-LATER_WEIGHT = 3.5
+LATER_WEIGHT = 2.0
 """A weight beyond the first layer, whose input is uncertain, costs as much as this many in the first."""
-PREDICTION = 0.4
+PREDICTION = 0.35
 """A forward pass, as a share of the cost of learning from a row."""
 
 CPU_ROW = 0.12e-6
@@ -31,7 +31,7 @@ GPU_UPLOAD = 0.8e-9
 """For each value of the rows."""
 GPU_SWEEP_LAYER = 0.4e-6
 """A row's way through a hidden layer of the exact sweep, in which one multiprocessor holds one network."""
-GPU_SWEEP_WEIGHT = 0.045e-9
+GPU_SWEEP_WEIGHT = 0.06e-9
 GPU_SWEEP_ROOM = 45_000
 """The weights that a multiprocessor holds."""
 GPU_SWEEP_FAR_WEIGHT = 0.2e-9
@@ -51,8 +51,10 @@ ROUND_TRIP = 0.3e-3
 FAST_FLOAT64_CARDS = {(6, 0), (7, 0), (8, 0), (9, 0), (10, 0)}
 """By compute capability. The others run float64 at 1/32 or 1/64 of the rate of float32."""
 
+# A sketch of the schedule for batch_size="auto".
 _SMALLEST_AUTOMATIC_BATCH = 32
 _LARGEST_AUTOMATIC_BATCH = 4096
+_MOST_SWEPT_WEIGHTS = 2**15
 
 
 class Work(NamedTuple):
@@ -68,7 +70,7 @@ class Work(NamedTuple):
     """As the estimators take it: 1 is the exact sweep."""
 
 
-class _Load(NamedTuple):
+class Load(NamedTuple):
     """A stack's time on a GPU that does nothing else, and the share of the GPU that it keeps busy."""
 
     seconds: float
@@ -100,7 +102,7 @@ def cpu_seconds(work: Sequence[Work], cores: int) -> float:
 
 def gpu_seconds(work: Sequence[Work], multiprocessors: int) -> float:
     """Without `GPU_CALL`. The stacks run side by side, on streams of their own, while the host queues more."""
-    loads = [_gpu_load(each, multiprocessors) for each in work]
+    loads = [gpu_load(each, multiprocessors) for each in work]
     longest = max(load.seconds for load in loads)
     total = sum(load.seconds * load.share for load in loads)
     launches = GPU_EPOCH * sum(each.epochs for each in work)
@@ -117,20 +119,20 @@ def lapack_is_quicker(matrices: int, n: int, device: torch.device) -> bool:
     return ROUND_TRIP + matrices * LAPACK_EIGH * n**2 < waves * SLOW_FLOAT64_EIGH * n**3
 
 
-def _gpu_load(work: Work, multiprocessors: int) -> _Load:
+def gpu_load(work: Work, multiprocessors: int) -> Load:
     size = _weighted_size(work.shape)
     hidden_layers = len(work.shape.sizes) - 2
     one_pass = GPU_STEP_WEIGHT * size * work.rows * work.networks / multiprocessors
     if not work.epochs:
-        return _Load(PREDICTION * one_pass, share=1.0)
+        return Load(PREDICTION * one_pass, share=1.0)
     batch_rows = _batch_rows(work)
     if batch_rows > 1:
         waiting = GPU_STEP_LAYER * (hidden_layers + 1) * math.ceil(work.rows / batch_rows)
-        return _Load(work.epochs * (waiting + one_pass), share=one_pass / (waiting + one_pass))
+        return Load(work.epochs * (waiting + one_pass), share=one_pass / (waiting + one_pass))
     far_weights = max(work.shape.weights - GPU_SWEEP_ROOM, 0)
     row = GPU_SWEEP_LAYER * hidden_layers + GPU_SWEEP_WEIGHT * size + GPU_SWEEP_FAR_WEIGHT * far_weights
     waves = math.ceil(work.networks / multiprocessors)
-    return _Load(work.epochs * work.rows * row * waves, share=work.networks / (waves * multiprocessors))
+    return Load(work.epochs * work.rows * row * waves, share=work.networks / (waves * multiprocessors))
 
 
 def _weighted_size(shape: Shape) -> float:
@@ -144,6 +146,6 @@ def _batch_rows(work: Work) -> float:
         return work.batch_size
     hidden = work.shape.sizes[1:-1]
     rows = min(work.rows / (4 * sum(hidden) * len(hidden)), _LARGEST_AUTOMATIC_BATCH)
-    if work.shape.weights > GPU_SWEEP_ROOM:  # such a network is never swept unless that is asked for
+    if work.shape.weights > _MOST_SWEPT_WEIGHTS:
         return max(rows, _SMALLEST_AUTOMATIC_BATCH / 2)
     return rows if rows >= _SMALLEST_AUTOMATIC_BATCH else 1

@@ -42,8 +42,10 @@ def step_table(device: torch.device) -> Table:
 
 
 def _compare(shape: Shape, steps: int, device: torch.device) -> dict[str, Cell]:
-    name, (start, rows) = "-".join(map(str, shape.sizes)), _problem(shape, steps * BATCH, device)
-    visits, batches = Visits([rows]), [batch.to(device, copy=True) for batch in row_order(rows, 0).split(BATCH)]
+    name = "-".join(map(str, shape.sizes))
+    start, visits = problem(shape, steps * BATCH, device)
+    (rows,) = visits.rows
+    batches = [batch.to(device, copy=True) for batch in row_order(rows, 0).split(BATCH)]
 
     def ours(stack: Stack, count: int) -> State:
         minibatch.minibatch(stack, visits, 0, torch.arange(count + 1)[None] * BATCH)
@@ -97,12 +99,16 @@ class CompiledMinibatch:
         return minibatch.minibatch(stack, visits, turn, bounds[:, full[-1] + 1 :])
 
 
-def _problem(shape: Shape, count: int, device: torch.device) -> tuple[Stack, Rows]:
+def problem(shape: Shape, count: int, device: torch.device) -> tuple[Stack, Visits]:
+    """One untrained network, and rows with one target."""
     draw = functools.partial(torch.randn, generator=torch.Generator().manual_seed(0))
-    x, mean = draw(count, shape.sizes[0]).to(device), draw(1, shape.weights).to(device)
+    x = draw(count, shape.sizes[0]).to(device)
+    mean = draw(1, shape.weights).to(device)
     y = x[:, :1] * x[:, 1:2].tanh() + draw(count, 1).to(device)
-    noise = torch.full((1, 1, 2), 6.0, dtype=torch.float64, device=device)
-    return Stack(shape, mean, torch.full_like(mean, 0.5), noise), Rows(x, y, None, 0, count, 0)
+    if not shape.noises:
+        y = (y.abs() * shape.sizes[-1] / 3).floor() % shape.sizes[-1]
+    noise = torch.full((1, shape.noises, 2), 6.0, dtype=torch.float64, device=device)
+    return Stack(shape, mean, torch.full_like(mean, 0.5), noise), Visits([Rows(x, y, None, 0, count, 0)])
 
 
 def _torch_step(stack: Stack, rows: Rows, batch: Tensor) -> None:

@@ -14,6 +14,7 @@ from aebgpu.ops.pbp.sweep import sweep
 from bench import synthetic
 from bench.report import Cell, Table
 from bench.speed import authors
+from bench.speed.devices import device_tables
 from bench.timing import seconds, seconds_once
 
 SHAPES = (13, 50, 1), (9, 100, 1), (90, 100, 1), (13, 50, 50, 1), (90, 100, 100, 1), (90, 100, 100, 100, 100, 1)
@@ -50,6 +51,7 @@ def run(options: argparse.Namespace) -> list[Table]:
     return [
         Table("The exact sweep", method, rows, figure),
         Table("A whole fit", whole, [_time_fit(*fit, device, options.c_library) for fit in fits]),
+        *device_tables(device),
     ]
 
 

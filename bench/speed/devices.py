@@ -1,0 +1,87 @@
+"""The estimates by which `device="auto"` chooses, beside measured times, and what a GPU costs to start."""
+
+import functools
+import os
+import tempfile
+from unittest import mock
+
+import torch
+
+from aebgpu.kernels.stack import GAUSSIAN, HETEROSCEDASTIC, SOFTMAX, Shape
+from aebgpu.ops import cost, selfcheck, trials
+from aebgpu.ops.cost import Work
+from aebgpu.ops.pbp.minibatch import minibatch
+from aebgpu.ops.pbp.predict import predict_all
+from aebgpu.ops.pbp.sweep import sweep
+from bench.report import Cell, Table
+from bench.speed.step import problem
+from bench.timing import seconds, seconds_once
+
+_SHAPES = (
+    Shape((13, 50, 1), GAUSSIAN),
+    Shape((90, 100, 2), HETEROSCEDASTIC),
+    Shape((30, 47, 47, 2), HETEROSCEDASTIC),
+    Shape((16, 127, 63, 26), SOFTMAX),
+    Shape((784, 50, 1), GAUSSIAN),
+    Shape((16, 50, 100), SOFTMAX),
+)
+_DEEP = Shape((20, *[50] * 16, 2), HETEROSCEDASTIC)
+_ROWS = 8192
+_BATCH = 512
+_CPU = torch.device("cpu")
+
+
+def device_tables(device: torch.device) -> list[Table]:
+    method = (
+        f"Microseconds a row for one network, over {_ROWS:,} synthetic rows: measured, and then as `ops/cost.py` "
+        f"estimates. The CPU has one core, and batches are of {_BATCH} rows. Targets: estimates within a factor of "
+        "two; and on an H100, a sweep no slower than the CPU's at 784-50-1 and 16-50-100."
+    )
+    rows = [_compare(shape, each) for shape in _SHAPES for each in dict.fromkeys([_CPU, device])]
+    return [Table("Choosing a device", method, rows), *([_start_up(device)] if device.type == "cuda" else [])]
+
+
+def _calls(shape: Shape, device: torch.device) -> dict[str, tuple[Work, functools.partial]]:
+    stack, visits = problem(shape, _ROWS, device)
+    skipped = torch.zeros(1, dtype=torch.int64, device=device)
+    bounds = torch.arange(0, _ROWS + 1, _BATCH)[None]
+    return {
+        "Sweep": (Work(shape, 1, _ROWS, 1, 1), functools.partial(sweep, stack, visits, 0, bounds[:, -1], skipped)),
+        "Minibatches": (Work(shape, 1, _ROWS, 1, _BATCH), functools.partial(minibatch, stack, visits, 0, bounds)),
+        "Prediction": (Work(shape, 1, _ROWS), functools.partial(predict_all, stack, visits.rows[0].x)),
+    }
+
+
+def _compare(shape: Shape, device: torch.device) -> dict[str, Cell]:
+    row: dict[str, Cell] = {"Shape": "-".join(map(str, shape.sizes)), "Device": device.type}
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    for name, (work, call) in _calls(shape, device).items():
+        if device.type == "cuda":
+            estimate = cost.gpu_load(work, torch.cuda.get_device_properties(device).multi_processor_count).seconds
+        else:
+            estimate = cost.cpu_seconds([work], cores=1)
+        row[name] = 1e6 * seconds(call, device, 0.2) / _ROWS
+        row[f"{name}, estimated"] = 1e6 * estimate / _ROWS
+    torch.set_num_threads(threads)
+    return row
+
+
+def _start_up(device: torch.device) -> Table:
+    checks = [selfcheck.verdict(each.kernels, each.gpu_backend, device, torch.float32) for each in trials.FOR_TRAINING]
+    calls = [call for _, call in _calls(_DEEP, device).values()]
+    with (
+        tempfile.TemporaryDirectory() as empty,
+        mock.patch.dict(os.environ, TRITON_CACHE_DIR=empty, CUPY_CACHE_DIR=empty),
+    ):
+        first = sum(seconds_once(call, device) for call in calls)
+    again = sum(seconds_once(call, device) for call in calls)
+    rows: list[dict[str, Cell]] = [
+        {"What": "The estimators' self-checks", "Seconds": sum(check.seconds for check in checks), "Target": 0.05},
+        {"What": "Compiling for 16 hidden layers", "Seconds": first - again, "Target": 15},
+    ]
+    method = (
+        "The self-checks were the first launches of this process, so their time includes starting CuPy and Triton, "
+        "which the target does not. Compiling covers the sweep, minibatches and prediction, from an empty cache."
+    )
+    return Table("Starting a GPU", method, rows)
