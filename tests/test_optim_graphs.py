@@ -147,6 +147,14 @@ def test_bad_targets_in_a_compiled_step_change_nothing(classes):
         assert training.optimizer.skipped_steps == 1
 
 
+def test_a_compiled_step_has_its_refusal_raised_by_the_next_zero_grad():
+    training = compiled(problem(), "eager")
+    (training.loss() / 9).backward()
+    training.absorb()
+    with pytest.raises(RuntimeError, match="not a mean"):
+        training.optimizer.zero_grad()
+
+
 def test_a_compiled_function_may_hold_the_whole_step():
     case = problem()
     torch.compiler.reset()

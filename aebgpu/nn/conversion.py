@@ -84,10 +84,11 @@ def convert(model: Module, *, only: Iterable[str] | None = None, init_var: float
 def _start_variances(layers: list[MomentLayer], last: MomentLayer | None, init_var: float | None) -> None:
     """Any variance before an activation moves the mean after it, so only the last layer's may be wide at once.
 
-    The other layers share one prior's worth of variance. With a whole one each, a deep network's signal would drown.
+    The other layers share one prior's worth of standard deviation, since a deep network's signal would drown.
     """
+    depth = max(len(layers) - 1, 1)
     for layer in layers:
-        layer.init_var = init_var or (None if layer is last else layer.prior_var / max(len(layers) - 1, 1))
+        layer.init_var = init_var or (None if layer is last else layer.prior_var / depth**2)
         layer.start_variances(held=init_var is None and layer is not last)
 
 

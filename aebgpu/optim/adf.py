@@ -1,6 +1,5 @@
 """Probabilistic backpropagation's update, assumed density filtering, as a torch optimizer."""
 
-import warnings
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -8,18 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from aebgpu.kernels.adf_step import COUNTERS, NOT_FINITE, NOT_SUMMED, NOT_THE_ROWS, ROWS, SKIPPED_WEIGHTS, Noise
+from aebgpu.kernels.adf_step import NOT_FINITE, ROWS, SKIPPED_WEIGHTS, Noise
 from aebgpu.nn import CategoricalLikelihood, GaussianLikelihood, MomentLayer
 from aebgpu.nn.tape import Taped
 from aebgpu.ops.layers import adf_step
-from aebgpu.ops.layers.layer_support import can_wait
 from aebgpu.ops.layers.tape import Entry, Tape
 from aebgpu.ops.pbp import adf
 from aebgpu.optim.rows import rows_of, trained_part
+from aebgpu.optim.tally import Tally
 
 Likelihood = GaussianLikelihood | CategoricalLikelihood
-
-_STEPS_BETWEEN_WAITS = 100
 
 
 class ADF(torch.optim.Optimizer):
@@ -51,7 +48,8 @@ class ADF(torch.optim.Optimizer):
     Notes
     -----
     A step that is not sound changes nothing, and then warns or raises. On a GPU, only the first step and every 100th
-    wait for that news. A compiled or captured step leaves it to the next `forget()` or reading of `skipped_steps`.
+    wait for that news. A compiled step leaves it to the next `zero_grad()`, and the replay of a CUDA graph to the next
+    `forget()` or reading of `skipped_steps`.
 
     Examples
     --------
@@ -90,24 +88,24 @@ class ADF(torch.optim.Optimizer):
         self._names: dict[int, str] = {}
         self._layers = {self._attach(layer, name): layer for name, layer in layers.items()}
         self._likelihood_key = self._attach(likelihood, "likelihood") if likelihood else 0
-        self._tally = weights[0].new_zeros(COUNTERS, dtype=torch.int64)
-        self._reported = [0] * COUNTERS
-        self._eager_steps = 0
+        self._tally = Tally(weights[0].device)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._net, self._likelihood)
 
     @property
     def skipped_steps(self) -> int:
-        return self._report()[NOT_FINITE]
+        return self._tally.report()[NOT_FINITE]
 
     @property
     def skipped_weights(self) -> int:
-        return self._report()[SKIPPED_WEIGHTS]
+        return self._tally.report()[SKIPPED_WEIGHTS]
 
+    @torch.compiler.disable  # as torch's own is
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Clear the gradients, and what the last backward pass noted of its rows."""
         self._tape.clear()
+        self._tally.follow_up()
         if not set_to_none:
             return super().zero_grad(set_to_none)
         for parameter in self.param_groups[0]["params"]:  # torch's own takes as long as a small step's arithmetic
@@ -120,14 +118,10 @@ class ADF(torch.optim.Optimizer):
         try:
             with torch.no_grad():
                 if batch := self._read_tape():
-                    self._tally = self._tally.to(batch.last.d_mean.device)
-                    adf_step.step(batch, self._tally)
+                    adf_step.step(batch, self._tally.for_step(batch.last.d_mean.device))
         finally:
             self._tape.clear()
-        if can_wait(self._tally):
-            self._eager_steps += 1
-            if self._tally.is_cpu or self._eager_steps % _STEPS_BETWEEN_WAITS == 1:
-                self._report()
+        self._tally.follow_up()
         return loss
 
     @torch.no_grad()
@@ -149,7 +143,7 @@ class ADF(torch.optim.Optimizer):
         """
         if not 0 < retention <= 1:
             raise ValueError(f"retention must be above 0 and at most 1, not {retention}")
-        rows = self._report()[ROWS]
+        rows = self._tally.report()[ROWS]
         if not rows:
             return
         kept = adf.weight_retention(retention, rows)
@@ -157,7 +151,7 @@ class ADF(torch.optim.Optimizer):
             for _, log_var in layer.posteriors():
                 if log_var.requires_grad:
                     log_var.copy_(adf.forget(log_var.exp(), 1 / (layer.init_var or layer.prior_var), kept).log())
-        self._tally[ROWS] = 0
+        self._tally.counts[ROWS] = 0
 
     def _attach(self, module: Taped, name: str) -> int:
         key = module.attach(self._tape)
@@ -202,22 +196,6 @@ class ADF(torch.optim.Optimizer):
         targets = slope.numel() // log_noise_var.shape[0]
         residual = (var.flatten(), (slope / precision).flatten()) if targets == 1 else None
         return Noise(likelihood.a, log_noise_var, entry.gradients[3], targets), residual
-
-    def _report(self) -> list[int]:
-        """The tally, once any steps refused since the last report have been told of. It waits for the device."""
-        before = self._reported
-        tally = self._reported = self._tally.tolist()
-        if tally[NOT_FINITE] > before[NOT_FINITE]:
-            message = "ADF skipped a step whose gradients are not finite; the weights and the noise are unchanged"
-            warnings.warn(message, RuntimeWarning, stacklevel=4)
-        if tally[NOT_SUMMED] > before[NOT_SUMMED]:
-            raise RuntimeError("ADF needs the loss -log_z.sum(), not a mean, a weighted sum or a scaled one")
-        if tally[NOT_THE_ROWS] > before[NOT_THE_ROWS]:
-            raise RuntimeError(
-                "the gradients are not the sum of the rows' own, so ADF changed nothing. Call zero_grad() before each "
-                "backward(), do not clip or scale gradients, and use no weight outside its layer, as a KL term does."
-            )
-        return tally
 
 
 def _weights(net: torch.nn.Module, layers: list[MomentLayer]) -> list[Tensor]:

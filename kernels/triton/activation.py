@@ -40,27 +40,27 @@ def _pdf(z: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _curve(x: tl.tensor, NAME: tl.constexpr) -> tuple[tl.tensor, ...]:
+def _curve(x: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, ...]:
     """f, f′ and f″."""
-    if NAME == "gelu":
+    if ACTIVATION.name == "gelu":
         slope = _pdf(x)
         small = slope * mills_ratio(tl.abs(x))
         value = tl.where(x > 0, 1 - small, small)
         bend = -x * slope
-    elif NAME == "gelu_tanh":
+    elif ACTIVATION.name == "gelu_tanh":
         near = tl.minimum(tl.maximum(x, -20.0), 20.0)
         value, slope, bend = _sigmoid(near * _GELU_GAIN * (1 + near * near * _GELU_CUBIC))
         inner_slope = (1 + 3 * near * near * _GELU_CUBIC) * _GELU_GAIN
         bend = bend * inner_slope * inner_slope + slope * (6 * near * _GELU_GAIN * _GELU_CUBIC)
         slope *= inner_slope
-    elif NAME == "tanh":
+    elif ACTIVATION.name == "tanh":
         value, slope, bend = _sigmoid(2 * x)
         value = 2 * value - 1
         slope *= 4
         bend *= 8
     else:
         value, slope, bend = _sigmoid(x)
-    if NAME != "tanh" and NAME != "sigmoid":  # x times that gate
+    if ACTIVATION.name != "tanh" and ACTIVATION.name != "sigmoid":  # x times that gate
         bend = 2 * slope + x * bend
         slope = value + x * slope
         value *= x
@@ -87,7 +87,7 @@ def _leaky(mean: tl.tensor, var: tl.tensor, LEAK: tl.constexpr) -> tuple[tl.tens
 
 
 @triton.jit
-def _hermite(mean: tl.tensor, std: tl.tensor, centre: tl.tensor, NAME: tl.constexpr) -> tuple[tl.tensor, ...]:
+def _hermite(mean: tl.tensor, std: tl.tensor, centre: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, ...]:
     shift = tl.zeros_like(mean)
     square = tl.zeros_like(mean)
     mean_by_mean = tl.zeros_like(mean)
@@ -95,7 +95,7 @@ def _hermite(mean: tl.tensor, std: tl.tensor, centre: tl.tensor, NAME: tl.conste
     square_by_mean = tl.zeros_like(mean)
     square_by_std = tl.zeros_like(mean)
     for node in tl.static_range(_HERMITE_NODES):
-        value, slope, _ = _curve(mean + std * _entry(_HERMITE, node, 0), NAME)
+        value, slope, _ = _curve(mean + std * _entry(_HERMITE, node, 0), ACTIVATION)
         deviation = value - centre
         by_mean = slope * _entry(_HERMITE, node, 1)
         by_std = by_mean * _entry(_HERMITE, node, 0)
@@ -170,13 +170,13 @@ def _choose(condition: tl.tensor, yes: tl.tuple, no: tl.tuple) -> tuple[tl.tenso
 
 
 @triton.jit
-def _smooth(mean: tl.tensor, var: tl.tensor, NAME: tl.constexpr, OUTLINE: tl.constexpr) -> tuple[tl.tensor, ...]:
+def _smooth(mean: tl.tensor, var: tl.tensor, ACTIVATION: tl.constexpr, OUTLINE: tl.constexpr) -> tuple[tl.tensor, ...]:
     std = tl.sqrt(var)
     is_tiny = std < (1 + tl.abs(mean)) * _TAYLOR_REACH
     is_wide = std > OUTLINE.wide_std
-    value, slope, bend = _curve(mean, NAME)
+    value, slope, bend = _curve(mean, ACTIVATION)
     shift = 0.5 * var * bend
-    narrow = _hermite(mean, tl.where(is_tiny, 1.0, std), value, NAME)
+    narrow = _hermite(mean, tl.where(is_tiny, 1.0, std), value, ACTIVATION)
     square = slope * slope
     tiny = value + shift, var * (square + shift * bend), slope, 0.5 * bend, 4 * shift * slope, square + 2 * shift * bend
     out = _choose(is_tiny, tiny, narrow)
@@ -189,7 +189,7 @@ def _smooth(mean: tl.tensor, var: tl.tensor, NAME: tl.constexpr, OUTLINE: tl.con
 def _activated(
     mean: tl.tensor, var: tl.tensor, ACTIVATION: tl.constexpr, OUTLINE: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
-    return _leaky(mean, var, ACTIVATION.leak) if OUTLINE is None else _smooth(mean, var, ACTIVATION.name, OUTLINE)
+    return _leaky(mean, var, ACTIVATION.leak) if OUTLINE is None else _smooth(mean, var, ACTIVATION, OUTLINE)
 
 
 @triton.jit

@@ -154,7 +154,7 @@ def test_adf_starts_held_variances_from_the_prior_and_leaves_others():
     net[1].set_variances(0.25)
     net[2].requires_grad_(False)
     optim.ADF(net)
-    assert [layer.weight_var.mean().item() for layer in net] == pytest.approx([0.1, 0.25, 0, 0.3], abs=1e-6)
+    assert [layer.weight_var.mean().item() for layer in net] == pytest.approx([0.3 / 9, 0.25, 0, 0.3], abs=1e-6)
 
     net[0].set_variances(0.01, 0.01)
     resumed = nn.convert(model)
