@@ -96,3 +96,12 @@ def test_a_module_that_cannot_take_a_gaussian_is_named(finish):
     net = nn.convert(Classifier(finish).eval(), only=["head"])
     with pytest.raises((TypeError, AttributeError), match=f"reached module 'finish', {type(net.finish).__name__}"):
         net(batch()[0])
+
+
+def test_it_compiles_whole_and_exports():
+    model = Sequential(Linear(3, 4), torch.nn.Softmax(1), Linear(4, 4), torch.nn.GELU(), torch.nn.LayerNorm(4))
+    net = nn.convert(model, only=["2"], init_var=0.1)
+    x = torch.randn(5, 3)
+    torch.compiler.reset()
+    for graph in (torch.compile(net, fullgraph=True, backend="eager"), torch.export.export(net, (x,)).module()):
+        assert_close(tuple(graph(x)), tuple(net(x)), rtol=1e-4, atol=1e-5)
