@@ -14,6 +14,7 @@ from aebgpu.kernels.cpu.products import DEPTH, PANEL, STRIP, WIDTH, launch, mult
 from aebgpu.kernels.cpu.simd import LANES, load, load_first, pointer, splat, store, store_first
 
 _HEIGHT = 384  # rows of a job
+_AHEAD = 8  # rows that are fetched early, since a panel's rows lie too far apart for the processor to guess them
 _ROUNDER = 1.5 * 2**23
 _SUMS = _HEIGHT * WIDTH
 _WORK_DIVISOR = 16  # a thread is worth starting only for that many more multiplications than elsewhere
@@ -38,6 +39,8 @@ def _stage(panels: Any, mean: Any, var: Any, stride: int, depth: int, width: int
     """Three panels from a block (depth, width) of a Gaussian: the mean, the variance and the second moment."""
     for k in range(depth):
         for column in range(0, width, LANES):
+            simd.prefetch(mean + ((k + _AHEAD) * stride + column))
+            simd.prefetch((var if has_var else mean) + ((k + _AHEAD) * stride + column))
             m = load_first(mean + (k * stride + column), width - column)
             v = load_first(var + (k * stride + column), width - column) if has_var else splat(0)
             if is_log:
@@ -55,6 +58,8 @@ def _stage_transposed(panels: Any, block: Any, weight: Any, log_var: Any, stride
         for k in range(0, depth, LANES):
             for lane in range(LANES):
                 at = min(column + lane, width - 1) * stride + k
+                simd.prefetch(weight + (at + LANES * stride))
+                simd.prefetch(log_var + (at + LANES * stride))
                 store(block + lane * LANES, load_first(weight + at, depth - k))
                 store(block + (LANES + lane) * LANES, variance(load_first(log_var + at, depth - k)))
             to = panels + (column * DEPTH + k * LANES)
@@ -152,6 +157,12 @@ def _gradients(
                 at = (top + row) * inputs + left + column
                 cell = row * WIDTH + column
                 live = width - column
+                ahead = at + _AHEAD * inputs
+                simd.prefetch(pointer(own[0]) + ahead)
+                simd.prefetch(pointer(out) + ahead)
+                if own[1]:
+                    simd.prefetch(pointer(own[1]) + ahead)
+                    simd.prefetch(pointer(out) + (count * inputs + ahead))
                 total = load(by_mean + cell)
                 if other[1]:
                     total += 2 * load_first(pointer(own[0]) + at, live) * load(through_var + cell)
