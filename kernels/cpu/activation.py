@@ -9,12 +9,11 @@ from torch import Tensor
 from aebgpu.kernels.activation import GELU_CUBIC, GELU_GAIN, HERMITE, NAMES, TAYLOR_REACH, Activation, Outline
 from aebgpu.kernels.cpu import simd
 from aebgpu.kernels.cpu.jit import device_function, kernel, subroutine
-from aebgpu.kernels.cpu.products import launch
 from aebgpu.kernels.cpu.simd import LANES, absolute, exp, load_first, maximum, pointer, splat, store_first, where
+from aebgpu.kernels.cpu.team import share, team_for
 
 _RELU, _GELU, _GELU_TANH, _SILU, _TANH, _SIGMOID = range(len(NAMES))
 _HERMITE = np.array(HERMITE, np.float32)
-_BLOCK = 256 * LANES
 _FAR_TAIL = 12.6  # standard deviations, at which `exp` reaches its floor
 
 
@@ -214,27 +213,27 @@ def _write(out: Any, deltas: Any, results: Any, at: int, live: int) -> None:
 
 
 @subroutine
-def _run(x: Any, deltas: Any, out: Any, start: int, stop: int, kind: int, leak: float, smooth: Any) -> None:
-    for at in range(start, stop, LANES):
-        mean = load_first(pointer(x[0]) + at, stop - at)
-        var = load_first(pointer(x[1]) + at, stop - at)
+def _activate_share(
+    thread: int, threads: int, x: Any, deltas: Any, out: Any, size: int, kind: int, leak: float, smooth: Any
+) -> None:
+    """Without `deltas` the forward pass, and without `smooth` a ReLU. Numba compiles each case when it is met."""
+    mode = simd.swap_float_mode(simd.FLUSH_SUBNORMALS)
+    length = simd.padded(size // threads + 1)
+    for at in range(thread * length, min((thread + 1) * length, size), LANES):
+        mean = load_first(pointer(x[0]) + at, size - at)
+        var = load_first(pointer(x[1]) + at, size - at)
         if smooth is None:
             results = _leaky(mean, var, np.float32(leak))
         else:
             outline = smooth[0, 0], smooth[0, 1], smooth[0, 2], smooth[0, 3]
             results = _smooth(kind, mean, var, outline, smooth[1:])
-        _write(out, deltas, results, at, stop - at)
+        _write(out, deltas, results, at, size - at)
+    simd.swap_float_mode(mode)
 
 
 @kernel
-def _activate(
-    thread: int, threads: int, x: Any, deltas: Any, out: Any, size: int, kind: int, leak: float, smooth: Any
-) -> None:
-    """Without `deltas` the forward pass, and without `smooth` a ReLU. Numba compiles each case when it is met."""
-    mode = simd.swap_float_mode(simd.FLUSH_SUBNORMALS)
-    for start in range(thread * _BLOCK, size, threads * _BLOCK):
-        _run(x, deltas, out, start, min(start + _BLOCK, size), kind, leak, smooth)
-    simd.swap_float_mode(mode)
+def _activate(team: Any, *arguments: Any) -> None:
+    share(_activate_share, team, arguments)
 
 
 @functools.cache
@@ -250,5 +249,5 @@ def activate(
     size = x[0].numel()
     pairs = [(pair[0].data_ptr(), pair[1].data_ptr()) if pair else None for pair in (x, deltas, out)]
     table = outline and _table(outline)
-    work = size * (32 if outline else 4)
-    launch(_activate, size // _BLOCK, work, *pairs, size, NAMES.index(activation.name), activation.leak, table)
+    team = team_for(size // LANES, size * (1000 if outline else 100))
+    _activate(team, *pairs, size, NAMES.index(activation.name), activation.leak, table)

@@ -11,9 +11,10 @@ import torch
 from numba import carray
 from torch import Tensor
 
-from aebgpu.kernels.cpu.jit import device_function, kernel
-from aebgpu.kernels.cpu.products import doubles, launch, product
+from aebgpu.kernels.cpu.jit import device_function, kernel, subroutine
+from aebgpu.kernels.cpu.products import doubles, product
 from aebgpu.kernels.cpu.simd import pointer
+from aebgpu.kernels.cpu.team import share, team_for
 
 _LEAST_ROWS = 24  # for a thread, which stages all of X and of R for itself
 
@@ -42,8 +43,10 @@ def times_low_rank(z: Any, base: float, basis: Any, gains: Any) -> Any:
     return out
 
 
-@kernel
-def _layer(thread: int, threads: int, addresses: Any, shape: Any, is_single: bool, scale: float, traces: Any) -> None:
+@subroutine
+def _layer_share(
+    thread: int, threads: int, addresses: Any, shape: Any, is_single: bool, scale: float, traces: Any
+) -> None:
     gradient, weight, left, base, right, gains = addresses
     m, n, rank, transposed = shape
     top = m * thread // threads
@@ -72,6 +75,11 @@ def _layer(thread: int, threads: int, addresses: Any, shape: Any, is_single: boo
     traces[thread] += sums.sum() + 0 * x[0, 0]  # which keeps x alive until here
 
 
+@kernel
+def _layer(team: Any, *arguments: Any) -> None:
+    share(_layer_share, team, arguments)
+
+
 def value_and_gradient(layers: Sequence[tuple[bool, Sequence[Tensor]]], scale: float = 1) -> tuple[Tensor, Tensor]:
     """`scale` times the sum, and its gradients end to end. The weights share one dtype; precisions are float64."""
     like = layers[0][1][0]
@@ -87,6 +95,6 @@ def value_and_gradient(layers: Sequence[tuple[bool, Sequence[Tensor]]], scale: f
         addresses = to, weight.data_ptr(), left.data_ptr(), *((0, *right_addresses, 0) if is_dense else right_addresses)
         shape = m, size // m, 0 if is_dense else right[2].numel(), int(transposed)
         jobs = min(m // _LEAST_ROWS, len(traces))
-        launch(_layer, jobs, size * m // 4, addresses, shape, item == 4, float(scale), traces)
+        _layer(team_for(jobs, 4 * size * m), addresses, shape, item == 4, float(scale), traces)
         to += size * item
     return like.new_full((), scale * sum(traces.tolist())), gradient

@@ -10,14 +10,15 @@ from torch import Tensor
 
 from aebgpu.kernels.cpu import simd
 from aebgpu.kernels.cpu.jit import device_function, kernel, subroutine
-from aebgpu.kernels.cpu.products import DEPTH, PANEL, STRIP, WIDTH, launch, multiply, pieces
+from aebgpu.kernels.cpu.products import DEPTH, PANEL, STRIP, WIDTH, multiply, pieces
 from aebgpu.kernels.cpu.simd import LANES, load, load_first, pointer, splat, store, store_first
+from aebgpu.kernels.cpu.team import share, team_for
 
-_HEIGHT = 384  # rows of a job
+_HEIGHT = 384  # rows of a job, at most
+_LEAST_HEIGHT = 48  # for which a thread should stage panels of its own
 _AHEAD = 8  # rows that are fetched early, since a panel's rows lie too far apart for the processor to guess them
 _ROUNDER = 1.5 * 2**23
 _SUMS = _HEIGHT * WIDTH
-_WORK_DIVISOR = 16  # a thread is worth starting only for that many more multiplications than elsewhere
 
 
 def address(tensor: Tensor | None) -> int:
@@ -32,6 +33,28 @@ def variance(log_var: Any) -> Any:
     rest = near - power * 0.693359375 + power * 2.12194440e-4  # log 2, in two parts
     var = simd.exp2(power) * simd.exp2(rest * 1.4426950408889634)
     return simd.where(log_var > 87, np.inf, simd.where(log_var < -87, 0, var))
+
+
+@device_function
+def _bands(threads: int, rows: int, columns: int) -> int:
+    """Into how many bands a result's rows are cut. If it has few panels, each thread gets a band."""
+    for_threads = min(threads, rows // _LEAST_HEIGHT) if columns < 4 * threads * WIDTH else 1
+    return max(pieces(rows, _HEIGHT), for_threads)
+
+
+@device_function
+def _own_jobs(thread: int, threads: int, rows: int, columns: int) -> range:
+    jobs = _bands(threads, rows, columns) * pieces(columns, WIDTH)
+    return range(jobs * thread // threads, jobs * (thread + 1) // threads)
+
+
+@device_function
+def _block(job: int, threads: int, rows: int, columns: int) -> tuple[int, int, int, int]:
+    """A job's first row and column, its height and its width."""
+    band, panel = divmod(job, pieces(columns, WIDTH))
+    bands = _bands(threads, rows, columns)
+    top = rows * band // bands
+    return top, panel * WIDTH, rows * (band + 1) // bands - top, min(WIDTH, columns - panel * WIDTH)
 
 
 @subroutine
@@ -70,8 +93,10 @@ def _stage_transposed(panels: Any, block: Any, weight: Any, log_var: Any, stride
                 store(to + (2 * PANEL + at), m * m + load(to + (PANEL + at)))
 
 
-@kernel
-def _forward(thread: int, threads: int, x: Any, weights: Any, out: Any, rows: int, inputs: int, units: int) -> None:
+@subroutine
+def _forward_share(
+    thread: int, threads: int, x: Any, weights: Any, out: Any, rows: int, inputs: int, units: int
+) -> None:
     """The tuples hold addresses, as `forward` lists them, with zero for what is absent."""
     mode = simd.swap_float_mode(simd.FLUSH_SUBNORMALS)
     memory = simd.aligned(3 * PANEL + 2 * _SUMS + _HEIGHT * DEPTH + STRIP)
@@ -80,12 +105,8 @@ def _forward(thread: int, threads: int, x: Any, weights: Any, out: Any, rows: in
     var_sums = mean_sums + _SUMS
     squares = var_sums + _SUMS
     block = squares + _HEIGHT * DEPTH
-    across = pieces(units, WIDTH)
-    for job in range(thread, pieces(rows, _HEIGHT) * across, threads):
-        top = job // across * _HEIGHT
-        left = job % across * WIDTH
-        height = min(_HEIGHT, rows - top)
-        width = min(WIDTH, units - left)
+    for job in _own_jobs(thread, threads, rows, units):
+        top, left, height, width = _block(job, threads, rows, units)
         vectors = pieces(width, LANES)
         for first in range(0, inputs, DEPTH):
             depth = min(DEPTH, inputs - first)
@@ -131,12 +152,8 @@ def _gradients(
     through_var = by_mean + _SUMS
     by_var = through_var + _SUMS
     strides = (1, count) if own_is_weight else (total_depth, 1)
-    across = pieces(inputs, WIDTH)
-    for job in range(thread, pieces(count, _HEIGHT) * across, threads):
-        top = job // across * _HEIGHT
-        left = job % across * WIDTH
-        height = min(_HEIGHT, count - top)
-        width = min(WIDTH, inputs - left)
+    for job in _own_jobs(thread, threads, count, inputs):
+        top, left, height, width = _block(job, threads, count, inputs)
         vectors = pieces(width, LANES)
         for first in range(0, total_depth, DEPTH):
             depth = min(DEPTH, total_depth - first)
@@ -192,8 +209,8 @@ def _bias_gradients(deltas: Any, log_var: Any, out: Any, rows: int, units: int) 
             store_first(out + (units + unit), live, by_var)
 
 
-@kernel
-def _backward(
+@subroutine
+def _backward_share(
     thread: int, threads: int, x: Any, weights: Any, deltas: Any, out: Any, rows: int, inputs: int, units: int
 ) -> None:
     mode = simd.swap_float_mode(simd.FLUSH_SUBNORMALS)
@@ -212,6 +229,16 @@ def _backward(
     memory[0] = 0  # keeps it alive until here
 
 
+@kernel
+def _forward(team: Any, *arguments: Any) -> None:
+    share(_forward_share, team, arguments)
+
+
+@kernel
+def _backward(team: Any, *arguments: Any) -> None:
+    share(_backward_share, team, arguments)
+
+
 def forward(
     mean: Tensor, var: Tensor | None, weight: Tensor, log_var: Tensor, bias: Tensor | None, bias_log_var: Tensor | None,
     out_mean: Tensor, out_var: Tensor,
@@ -222,8 +249,7 @@ def forward(
     x = mean.data_ptr(), address(var)
     weights = weight.data_ptr(), log_var.data_ptr(), address(bias), address(bias_log_var)
     out = out_mean.data_ptr(), out_var.data_ptr()
-    jobs = -(-rows // _HEIGHT) * -(-units // WIDTH)
-    launch(_forward, jobs, _work(rows, inputs, units), x, weights, out, rows, inputs, units)
+    _forward(_team(rows, inputs, units), x, weights, out, rows, inputs, units)
 
 
 def backward(
@@ -237,10 +263,10 @@ def backward(
     weights = weight.data_ptr(), log_var.data_ptr(), address(bias_log_var)
     deltas = d_mean.data_ptr(), d_var.data_ptr()
     out = d_input.data_ptr(), d_weight.data_ptr(), d_bias.data_ptr()  # an empty tensor's is zero
-    jobs = -(-max(rows, units) // _HEIGHT) * -(-inputs // WIDTH)
-    launch(_backward, jobs, 2 * _work(rows, inputs, units), x, weights, deltas, out, rows, inputs, units)
+    _backward(_team(rows, inputs, units), x, weights, deltas, out, rows, inputs, units)
 
 
-def _work(rows: int, inputs: int, units: int) -> int:
-    """Staging a weight costs about as much as multiplying it by a few rows."""
-    return (rows + 8) * inputs * units // _WORK_DIVISOR
+def _team(rows: int, inputs: int, units: int) -> tuple[int, int, int]:
+    """Staging a weight costs about as much as multiplying it by sixteen rows, and a vector is never less than full."""
+    work = 3 * (rows + 16) * inputs * max(units, LANES)
+    return team_for(max(rows, inputs, units) // _LEAST_HEIGHT, work)

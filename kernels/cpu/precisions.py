@@ -16,7 +16,8 @@ from torch import Tensor
 from aebgpu.kernels.cpu.blas import serial_blas
 from aebgpu.kernels.cpu.jit import device_function, kernel, subroutine
 from aebgpu.kernels.cpu.kron_penalty import times_low_rank, widened
-from aebgpu.kernels.cpu.products import doubles, launch, product
+from aebgpu.kernels.cpu.products import doubles, product
+from aebgpu.kernels.cpu.threads import run_in_parallel
 
 _EPSILON = float(np.finfo(np.float64).eps)
 _THREADED_LAPACK = 32  # the size from which it may start threads of its own
@@ -129,7 +130,7 @@ def update(
 
     is_small = max(map(min, shapes)) < _THREADED_LAPACK
     with contextlib.nullcontext() if is_small else serial_blas():
-        launch(work, len(weights), sum(costs))
+        run_in_parallel(work, len(weights), sum(costs))
     return sorted(failed)
 
 

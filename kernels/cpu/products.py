@@ -5,7 +5,6 @@ Whoever stages one can square or exponentiate on the way, which a BLAS would nee
 """
 
 import operator
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -16,9 +15,7 @@ from numba.extending import intrinsic, type_callable
 
 from aebgpu.kernels.cpu.jit import device_function, subroutine
 from aebgpu.kernels.cpu.simd import LANES, aligned, load_first, pointer, store, store_first
-from aebgpu.kernels.cpu.threads import run_in_parallel
 
-_LITTLE_WORK = 1_000_000
 _ROWS = 6
 VECTORS = 4 if LANES == 16 else 2
 """A panel's width in vectors. With `_ROWS` rows of them, the sums take three quarters of the registers."""
@@ -160,11 +157,6 @@ def product(a: Any, b: Any) -> Any:
     a_strides = a.strides[0] // 8, a.strides[1] // 8
     b_strides = b.strides[0] // 8, b.strides[1] // 8
     return _product(np.int64(a.ctypes.data), a_strides, np.int64(b.ctypes.data), b_strides, *a.shape, b.shape[1])
-
-
-def launch(kernel: Callable[..., None], jobs: int, work: int, *arguments: Any) -> None:
-    """`run_in_parallel` for arguments that are no tensors. Sharing out little work would take longer than doing it."""
-    return kernel(0, 1, *arguments) if work < _LITTLE_WORK else run_in_parallel(kernel, jobs, work, *arguments)
 
 
 @device_function

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from aebgpu import nn
-from aebgpu.kernels.cpu import products, threads
+from aebgpu.kernels.cpu import team
 from bench.accuracy.moments import ACTIVATIONS
 from tests.nn.checks import assert_as_accurate, gaussian, relative_error, scrambled, seeded  # noqa: F401
 from tests.tritonaot import SHARED_MEMORY_LIMITS, compile_launches
@@ -59,8 +59,7 @@ def test_fused_activations(use_backend, backend, name):
 
 @pytest.mark.parametrize("shape", [(385, 129, 65), (17, 400, 390), (1, 257, 1), (1000, 1, 49)])
 def test_the_cpu_kernel_across_its_blocks_and_threads(use_backend, monkeypatch, shape):
-    monkeypatch.setattr(products, "_LITTLE_WORK", 0)
-    monkeypatch.setattr(threads, "_WORK_PER_THREAD", 1)
+    monkeypatch.setattr(team, "_WORK_PER_SHARE", 1)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     check(use_backend, case(*shape), ["numba"])
 
