@@ -93,7 +93,7 @@ def _download(name: str, path: Path) -> None:
         )
     checksums, convert = _SOURCES[name]
     path.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(path) as draft, tempfile.TemporaryDirectory(dir=draft.parent) as folder:
+    with replacing(path) as draft, tempfile.TemporaryDirectory() as folder:
         originals = []
         for url, checksum in checksums.items():
             try:

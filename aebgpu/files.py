@@ -1,24 +1,48 @@
-"""Writing a file so that a failure leaves the old one."""
+"""Writing a file so that a failure leaves the old one, and nothing else."""
 
 import contextlib
 import os
+import secrets
 import shutil
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 
 @contextlib.contextmanager
-def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """Yield a path of the same name to write to. It takes the place of `path` only if the block succeeds."""
+def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
+    """Yield a file to write to. It takes the place of `path` only if the block succeeds."""
     path = Path(path).resolve()
     if not path.parent.is_dir():
         raise FileNotFoundError(f"Cannot write {path}: there is no folder {path.parent}. Create it first.")
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".aebgpu-") as folder:
-        draft = Path(folder) / path.name
-        yield draft
-        with draft.open("rb+") as written:
-            os.fsync(written.fileno())
+    if path.exists() and not path.is_file():
+        raise ValueError(f"Cannot write {path}: it is a folder, a pipe or a device. Name a file.")
+    draft = path.with_name(f".aebgpu-{secrets.token_hex(8)}")
+    try:
+        with _drafting(draft) as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
         if path.is_file():
             shutil.copymode(path, draft)
         draft.replace(path)
+    except OSError as error:
+        if error.errno is None:
+            raise
+        raise OSError(error.errno, error.strerror, str(path)) from error
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+
+
+@contextlib.contextmanager
+def _drafting(draft: Path) -> Iterator[BinaryIO]:
+    """On Linux the draft gets its name only when it is whole, so even a process that is killed leaves nothing."""
+    try:
+        descriptor = os.open(draft.parent, os.O_TMPFILE | os.O_RDWR, 0o666)
+    except (AttributeError, OSError):  # another system, or a file system without unnamed files
+        descriptor = None
+    with open(draft if descriptor is None else descriptor, "w+b") as file:
+        yield file
+        if descriptor is not None:  # any dst_dir_fd selects linkat, which alone follows the link
+            os.link(f"/proc/self/fd/{descriptor}", draft, dst_dir_fd=descriptor)

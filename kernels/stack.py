@@ -1,12 +1,13 @@
 """What every PBP kernel works on: a stack of networks of one shape, and the rows that each of them visits."""
 
-import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from aebgpu.kernels.caching import cached_property
 
 Combine = Callable[[Tensor], None] | None
 """Adds to a tensor, in place, those of the processes that hold the other rows."""
@@ -92,7 +93,7 @@ class Visits:
         self.rows = rows
         self.weighted = any(each.weight is not None for each in rows)
 
-    @functools.cached_property
+    @cached_property
     def table(self) -> Tensor:
         """int64 (networks, 7): the addresses of x, y and weight (or 0); len(x), first, count and seed."""
         table = [

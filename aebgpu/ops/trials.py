@@ -12,13 +12,14 @@ from torch import Tensor
 
 from aebgpu.kernels import adf_step as adf_records
 from aebgpu.kernels.activation import Activation
+from aebgpu.kernels.encoding import GAP, NUMBER, SEGMENTS, Encoding
 from aebgpu.kernels.stack import HETEROSCEDASTIC, Rows, Shape, Stack, Visits
 from aebgpu.ops import moments
 from aebgpu.ops.backend import Backend, Kernels
 from aebgpu.ops.layers import activation, adf_step, layer_support, linear
 from aebgpu.ops.linalg import eigh, inv_threshold, kron_penalty
 from aebgpu.ops.linalg.lowrank import LowRank
-from aebgpu.ops.pbp import minibatch, predict, refine, scale, sweep
+from aebgpu.ops.pbp import encode, minibatch, predict, refine, sweep
 
 # Forty units take several warps, and a tile large enough for each generation's own tensor-core instructions.
 _SHALLOW = Shape((5, 40, 2), HETEROSCEDASTIC)
@@ -95,12 +96,23 @@ def _predict(device: torch.device, dtype: torch.dtype) -> list[Tensor]:
     return [moment for shape in (_SHALLOW, _DEEP) for moment in predict.predict(*_network(shape, 5, -1, numbers))]
 
 
-def _scale(device: torch.device, dtype: torch.dtype) -> list[Tensor]:
+def _encode(device: torch.device, dtype: torch.dtype) -> list[Tensor]:
     numbers = _Numbers(device, dtype)
-    x = numbers.normal(7, 5)
-    shift, factor = numbers.normal(2, 5).double()
-    scaled = scale.scale(x, shift, factor, shift.new_empty(0, 0))
-    return [torch.full_like(x, torch.nan) if scaled is None else scaled]
+    x = numbers.normal(7, 3)
+    x[0, 0] = torch.nan
+    encoding = Encoding(
+        source=torch.tensor([2, 0, 1, 0], device=device),
+        level=torch.tensor([NUMBER, NUMBER, NUMBER, GAP], dtype=torch.float64, device=device),
+        shift=numbers.normal(4).double(),
+        factor=numbers.normal(4).double(),
+        whitener=numbers.normal(3, 3).float(),
+        segments=numbers.normal(2, 3, SEGMENTS).float(),
+        least_rank=numbers.normal(2).float(),
+        tents=numbers.normal(4, 9).float(),
+        tent_ends=torch.tensor([4, 9], device=device),
+        limit=1.0,
+    )
+    return [encode.encode(x, encoding)[0]]
 
 
 def _layers(device: torch.device, dtype: torch.dtype) -> list[Tensor]:
@@ -145,7 +157,7 @@ def _eigh(device: torch.device, dtype: torch.dtype) -> list[Tensor]:
     return [values, vectors.abs(), inverse]  # an eigenvector's sign is arbitrary
 
 
-FOR_PREDICTION = (Operation("scale", scale.KERNELS, _scale), Operation("predict", predict.KERNELS, _predict))
+FOR_PREDICTION = (Operation("encode", encode.KERNELS, _encode), Operation("predict", predict.KERNELS, _predict))
 FOR_TRAINING = (
     Operation("sweep", sweep.KERNELS, _sweep),
     Operation("refine", refine.KERNELS, _refine),

@@ -60,7 +60,7 @@ def _time_shape(sizes: tuple[int, ...], device: torch.device, library: Path | No
 
     def microseconds(epochs: int, networks: int) -> float:
         model = PBPRegressor.paper(hidden_layer_sizes=sizes[1:-1], n_epochs=epochs, device=device, random_state=0)
-        shape, *start = model.fit(x, y).posterior_.stack
+        shape, *start = model.fit(x, y).model_.ensemble.views[0].stack
         inputs, targets = torch.tensor(x, device=device), torch.tensor(y[:, None] / y.std(), device=device)
         visits = Visits([Rows(inputs, targets, None, 0, _ROWS, seed) for seed in range(networks)])
         stops, skipped = torch.full((networks,), _ROWS), torch.zeros(networks, dtype=torch.int64, device=device)

@@ -8,6 +8,9 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from aebgpu.pbp.ranks import Ranks
+from aebgpu.pbp.scaling import Scaling
+from aebgpu.pbp.schedule import step_bounds
 from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.base import clone
@@ -16,9 +19,6 @@ from aebgpu import PBPClassifier, PBPRegressor, fit_many, load
 from aebgpu.kernels.stack import GAUSSIAN, Shape
 from aebgpu.ops import backend
 from aebgpu.pbp import arrays, calibration, feed, training
-from aebgpu.pbp.ranks import Ranks
-from aebgpu.pbp.scaling import Scaling
-from aebgpu.pbp.schedule import step_bounds
 
 
 @given(

@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
 import torch
-
-from aebgpu import PBPRegressor
 from aebgpu.pbp.data import Data
 from aebgpu.pbp.scaling import Statistics
 from aebgpu.pbp.settings import Settings
+
+from aebgpu import PBPRegressor
 
 BOTH = pytest.mark.parametrize("make", [PBPRegressor, PBPRegressor.paper], ids=["default", "paper"])
 

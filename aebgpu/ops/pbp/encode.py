@@ -1,0 +1,66 @@
+"""Rows of features to a network's float32 inputs, in one pass that also checks them."""
+
+import torch
+from torch import Tensor
+
+from aebgpu.kernels.constants import MAX_INPUT, MAX_RAW_VALUE
+from aebgpu.kernels.encoding import GAP, Encoding
+from aebgpu.ops import backend
+
+_DTYPES = torch.float32, torch.float64
+KERNELS: backend.Kernels = {"triton": _DTYPES, "numba": _DTYPES}
+
+
+def encode(x: Tensor, encoding: Encoding) -> tuple[Tensor, Tensor]:
+    """`encoded` for contiguous rows, and a flag on their device for a value that is too large to square."""
+    out = x.new_empty(len(x), encoding.width, dtype=torch.float32)
+    too_large = x.new_zeros(1, dtype=torch.int32)
+    backend.implementation(KERNELS, definition, "encode", x)(x, encoding, out, too_large)
+    return out, too_large
+
+
+def definition(x: Tensor, encoding: Encoding, out: Tensor, too_large: Tensor) -> None:
+    out.copy_(encoded(x, encoding, x.dtype))
+    too_large.copy_((x.double().abs() >= MAX_RAW_VALUE).any())
+
+
+def encoded(x: Tensor, encoding: Encoding, dtype: torch.dtype = torch.float32) -> Tensor:
+    """The inputs (rows, width) for features (rows, features), in which NaN is a gap. It is differentiable."""
+    z = standardised(x, encoding).to(dtype)
+    plain = soft_clip(z, encoding.limit)
+    if whitened := encoding.whitener.shape[0]:
+        decorrelated = plain[:, :whitened] @ encoding.whitener.to(dtype)
+        plain = torch.cat([soft_clip(decorrelated, encoding.limit), plain[:, whitened:]], 1)
+    if not encoding.ranked:
+        return plain
+    return torch.cat([plain, *_ranks_and_tents(z[:, : encoding.ranked], encoding)], 1)
+
+
+def standardised(x: Tensor, encoding: Encoding) -> Tensor:
+    """(value − shift) × factor in float64, where the value is a feature or a flag. A gap in a feature gives zero."""
+    feature = x.double().index_select(1, encoding.source)
+    is_gap = feature.isnan()
+    flag = torch.where(is_gap, GAP, feature) == encoding.level
+    number = torch.where(is_gap, encoding.shift, feature)
+    value = torch.where(encoding.level.isnan(), number, flag.double())
+    return ((value - encoding.shift) * encoding.factor).clamp(-MAX_INPUT, MAX_INPUT)
+
+
+def soft_clip(z: Tensor, limit: float) -> Tensor:
+    """z within ±limit. Beyond, the excess e counts as e / (1 + |e| / limit)."""
+    inside = z.clamp(-limit, limit)
+    excess = z - inside
+    return inside + excess / (1 + excess.abs() / limit)
+
+
+def _ranks_and_tents(z: Tensor, encoding: Encoding) -> tuple[Tensor, Tensor]:
+    """A ramp goes from 0 to 1 along one segment. The ramps' sum is a position, of which each tent is a function."""
+    start, inverse_width, rise = encoding.segments.unbind(1)
+    ramps = ((z[..., None] - start) * inverse_width).clamp(0, 1)
+    ranks = encoding.least_rank + (ramps * rise).sum(-1)
+
+    left, up, right, down = encoding.tents
+    owner = (torch.arange(left.shape[0], device=z.device)[:, None] >= encoding.tent_ends).sum(1)
+    position = ramps.sum(-1).index_select(1, owner)
+    tents = torch.minimum((position - left) * up, (right - position) * down).clamp(min=0)
+    return ranks, tents

@@ -1,0 +1,84 @@
+"""Functions drawn from a model's posterior."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from aebgpu.ops import backend
+from aebgpu.ops.pbp.predict import predict_all
+from aebgpu.pbp.checks import seed_from, whole
+from aebgpu.pbp.inputs import arrays
+from aebgpu.pbp.inputs.arrays import CPU, Form
+from aebgpu.pbp.likelihoods.base import collect
+from aebgpu.pbp.model import Model
+from aebgpu.pbp.modes import ordinary_tensors
+from aebgpu.pbp.networks.draws import Sampler
+from aebgpu.pbp.networks.ensemble import Run, in_torch
+
+_MOST_DRAWN_OUTPUTS = 2**21
+
+
+class Functions:
+    """Call it on rows (..., columns) to get (draws, ...) or (draws, ..., outputs): noiseless targets, or probabilities.
+
+    `sample_functions` returns it. A draw is the same function at every call, and differentiable in a tensor of rows.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_diabetes
+    >>> from aebgpu import PBPRegressor
+    >>> X, y = load_diabetes(return_X_y=True)
+    >>> f = PBPRegressor(random_state=0).fit(X, y).sample_functions(100, random_state=0)
+    >>> f
+    Functions(n_samples=100)
+    >>> f(X[:6].reshape(2, 3, 10)).shape
+    (100, 2, 3)
+    """
+
+    def __init__(self, model: Model, count: int, random_state: Any, device: str | torch.device) -> None:
+        self._model = model
+        self._count = whole("n_samples", count, _MOST_DRAWN_OUTPUTS // model.likelihood.located)
+        self._seed = seed_from(random_state)
+        self._device = device
+        self._drawn: dict[torch.device, tuple[Sampler, Tensor]] = {}
+
+    def __repr__(self) -> str:
+        return f"Functions(n_samples={self._count})"
+
+    @ordinary_tensors()
+    def __call__(self, X: Any) -> Any:
+        shape = X.shape if hasattr(X, "shape") else np.shape(X)
+        rows = X if len(shape) == 2 else (X if hasattr(X, "reshape") else np.asarray(X)).reshape(-1, *shape[-1:])
+        source = self._model.columns.source(rows)
+        work = self._model.prediction_work(source.shape[0])
+        model = self._model.to(backend.resolve_device(self._device, arrays.device_of(source), work))
+        if model.device not in self._drawn:
+            self._drawn[model.device] = self._draw(model)
+
+        form = Form.of(X, source)
+        if isinstance(source, Tensor) and source.requires_grad:
+            own: Any = model.columns.read(source)
+            values = self._values(model, model.inputs(own.to(model.device)), in_torch)
+        else:
+            size = 8 * model.likelihood.located * (self._count + self._drawn[model.device][0].terms)
+            forward = lambda keep: model.for_each_block(source, keep, size + 2048)  # noqa: E731
+            (values,) = collect(
+                forward, source.shape[0], lambda inputs: [self._values(model, inputs, predict_all)], form.device or CPU
+            )
+        return form.give(values.movedim(1, 0).reshape(self._count, *shape[:-1], *values.shape[2:]))
+
+    def _draw(self, model: Model) -> tuple[Sampler, Tensor]:
+        generator = torch.Generator().manual_seed(self._seed)
+        sampler = Sampler(model.ensemble, generator)
+        return sampler, sampler.normals(model.likelihood.located, self._count, generator).to(model.device)
+
+    def _values(self, model: Model, inputs: Tensor, run: Run) -> Tensor:
+        """(rows, draws, ...)"""
+        sampler, normals = self._drawn[model.device]
+        parts = model.ensemble.parts(inputs, run)
+        outputs = model.ensemble.pool(parts)
+        factors = sampler.factors(inputs, parts, outputs, model.likelihood.located)
+        own, doubt = ((factor @ normals).permute(2, 1, 0) for factor in factors)
+        return model.likelihood.draws(outputs, own, doubt).movedim(0, 1)

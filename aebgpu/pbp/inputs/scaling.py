@@ -1,0 +1,232 @@
+"""Learning how features become the networks' inputs."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from aebgpu.kernels.constants import MAX_INPUT
+from aebgpu.kernels.encoding import GAP, NUMBER, SEGMENTS, Encoding
+from aebgpu.ops.pbp.encode import encode
+from aebgpu.pbp.inputs.moments import Moments
+from aebgpu.pbp.inputs.ramps import bend, ramps_for
+from aebgpu.pbp.records import ON_HOST
+
+MAX_WHITENED = 2048
+"""Whitening takes time cubic in the number of features. Wider data are only standardised."""
+_LINEAR_RANGE = 3.5  # in standard deviations of the bulk
+_FLAG_HEIGHT = 2.5
+_MOST_GAIN = 16.0
+_MOST_RANKS = 128
+_COARSE_TENTS = 3
+_FEW_FEATURES = 32  # each has a flag for gaps even if training had none, so that a first gap widens the prediction
+
+
+class Style(NamedTuple):
+    """The choices of an estimator that bear on its inputs."""
+
+    robust: bool
+    """Scale by the bulk of a feature and level off beyond it, instead of by its mean and standard deviation."""
+    most_tents: int
+    """If zero, there are no ranks either."""
+    whiten: bool
+    same_units: bool
+    scale: float
+
+
+class _Plain(NamedTuple):
+    """One plain input, as in `Encoding`."""
+
+    source: int
+    level: float
+    shift: float
+    factor: float
+
+
+@dataclass(frozen=True)
+class Scaling:
+    encoding: Encoding
+    variance: Tensor
+    """(width,) float32: of each input over the training rows."""
+    group: Tensor
+    """(width,) int64: inputs with one number share a prior variance."""
+    scale: float
+    """The standard deviation that it gives to a number."""
+    rows: int
+    """How many rows it was learnt from."""
+    seen: Moments = field(metadata=ON_HOST)
+    """Of the features, over all rows so far."""
+
+    @classmethod
+    def learn(
+        cls, sample: Tensor, targets: np.ndarray, seen: Moments, rows: int, levels: Sequence[range], style: Style
+    ) -> "Scaling":
+        """From a `sample` (rows, features) with its centred `targets`. A category has `levels`, and a number none."""
+        features = sample.double().numpy().T
+        smooth, flags = _plain_inputs(features, seen, levels, style)
+        if len(smooth) * (SEGMENTS - 1) > style.most_tents > 0:
+            smooth.sort(key=lambda plain: -bend(_standardised(features, plain, gap=0.0), targets))
+        encoding = _encoding_of([*smooth, *flags], style)
+        if style.whiten and 0 < (whitened := len(smooth) if style.robust else encoding.plain) <= MAX_WHITENED:
+            inputs = encode(sample, encoding)[0][:, :whitened].double() / style.scale
+            encoding = encoding._replace(whitener=_whitener(inputs, rows))
+        if style.most_tents and smooth:
+            encoding = _with_ramps(encoding, features, smooth[:_MOST_RANKS], style)
+        variance = encode(sample, encoding)[0].var(0, correction=0)
+        return cls(encoding, variance, _groups(encoding, variance), style.scale, rows, seen)
+
+    @property
+    def plain_origin(self) -> Tensor:
+        return _origins(self.encoding)
+
+    @property
+    def feature(self) -> Tensor:
+        """(width,): the feature behind each input. Whitening leaves an input nearest to its own."""
+        return self.encoding.source[_origins(self.encoding)]
+
+    def gain(self, inputs: int) -> Tensor:
+        """The factor on the weights' variance that makes up for the flags and tents among the first `inputs`."""
+        return (self.scale**2 / self.variance[:inputs].mean()).clamp(1, _MOST_GAIN)
+
+    def tamed(self, x: Tensor) -> Tensor:
+        """Features within the range over which their inputs change, so that a wild one cannot spoil `seen`."""
+        source, level, shift, factor = self.encoding[:4]
+        is_scaled = level.isnan() & (factor > 0)
+        reach = x.new_full(x.shape[1:], torch.inf, dtype=torch.float64)
+        reach[source[is_scaled]] = 2 * self.encoding.limit / factor[is_scaled]
+        centre = torch.zeros_like(reach).index_put_((source[is_scaled],), shift[is_scaled])
+        return x.double().clamp(centre - reach, centre + reach)
+
+    def following(self, rows: int, style: Style) -> "Scaling":
+        """Rescaled to `seen`: every number if they are only standardised, and otherwise those that were constant."""
+        source, level, shift, factor = self.encoding[:4]
+        std = _pooled(self.seen.std, style).to(shift.device)[source]
+        is_loose = level.isnan()
+        if self.encoding.ranked or len(self.encoding.whitener):
+            is_loose &= factor == 0
+        encoding = self.encoding._replace(
+            shift=torch.where(is_loose, self.seen.mean.to(shift.device)[source], shift),
+            factor=torch.where(is_loose, torch.where(std > 0, style.scale / std, 0), factor),
+        )
+        variance = self.variance.clone()
+        variance[: encoding.plain].masked_fill_(is_loose & (std > 0), style.scale**2)
+        return dataclasses.replace(self, encoding=encoding, variance=variance, rows=rows)
+
+
+def _plain_inputs(
+    features: np.ndarray, seen: Moments, levels: Sequence[range], style: Style
+) -> tuple[list[_Plain], list[_Plain]]:
+    """The inputs for features with many values, and those for two values, categories and gaps."""
+    smooth = list[_Plain]()
+    flags = list[_Plain]()
+    has_gaps = (seen.weight < seen.weight.max() * (1 - 1e-12)).tolist()
+    statistics = zip(seen.mean.tolist(), _pooled(seen.std, style).tolist(), (seen.high - seen.low).tolist())  # noqa: B905
+    height = _FLAG_HEIGHT * style.scale
+    for source, (mean, std, span) in enumerate(statistics):
+        values = np.sort(features[source][~np.isnan(features[source])])
+        if levels[source]:
+            flags += [_Plain(source, level, 0, height) for level in levels[source]]
+        elif not style.robust:
+            smooth.append(_Plain(source, NUMBER, mean, style.scale / std if std else 0))
+        elif np.count_nonzero(np.diff(values)) < 2:
+            usual = values[len(values) // 2] if len(values) else mean
+            flags.append(_Plain(source, NUMBER, usual, height / span if span > 0 else 0))
+        else:
+            centre, bulk_std = _bulk(values)
+            smooth.append(_Plain(source, NUMBER, centre, style.scale / bulk_std))
+        if has_gaps[source] or len(values) < features.shape[1] or (style.robust and len(levels) <= _FEW_FEATURES):
+            flags.append(_Plain(source, GAP, 0, height))
+    return smooth, flags
+
+
+def _pooled(std: Tensor, style: Style) -> Tensor:
+    return std.square().mean().sqrt() * (std > 0) if style.same_units else std
+
+
+def _bulk(values: np.ndarray) -> tuple[float, float]:
+    """The mean and standard deviation of sorted `values`, once those far from the bulk have been drawn in to it."""
+    low, lower, median, upper, high = values[
+        (np.array([0.05, 0.25, 0.5, 0.75, 0.95]) * (len(values) - 0.5)).astype(int)
+    ]
+    distances = np.abs(values - median)
+    widths = high - low, 8 * (upper - lower), 20 * np.median(distances[distances > 0])
+    reach = min(width for width in widths if width > 0) * _LINEAR_RANGE / 3.3
+    drawn_in = (values - median).clip(-reach, reach) / reach
+    return median + reach * drawn_in.mean(), reach * drawn_in.std()
+
+
+def _standardised(features: np.ndarray, plain: _Plain, gap: float = np.nan) -> np.ndarray:
+    z = ((features[plain.source] - plain.shift) * plain.factor).clip(-MAX_INPUT, MAX_INPUT)
+    return np.nan_to_num(z, nan=gap).astype(np.float32)
+
+
+def _encoding_of(plain: list[_Plain], style: Style) -> Encoding:
+    source, level, shift, factor = torch.tensor(plain, dtype=torch.float64).T.contiguous()
+    return plain_encoding(
+        source.long(), level, shift, factor, _LINEAR_RANGE * style.scale if style.robust else MAX_INPUT
+    )
+
+
+def plain_encoding(source: Tensor, level: Tensor, shift: Tensor, factor: Tensor, limit: float = MAX_INPUT) -> Encoding:
+    """One without whitening or ramps."""
+    return Encoding(
+        source,
+        level,
+        shift,
+        factor,
+        whitener=torch.empty(0, 0, dtype=torch.float32),
+        segments=torch.empty(0, 3, SEGMENTS, dtype=torch.float32),
+        least_rank=torch.empty(0, dtype=torch.float32),
+        tents=torch.empty(4, 0, dtype=torch.float32),
+        tent_ends=torch.empty(0, dtype=torch.int64),
+        limit=limit,
+    )
+
+
+def _whitener(inputs: Tensor, rows: int) -> Tensor:
+    """ZCA, shrunk towards none when there are too few rows to trust the eigenvalues.
+
+    A direction in which the rows do not vary at all, such as the sum of one-hot columns, is not stretched.
+    """
+    values, vectors = torch.linalg.eigh(inputs.T @ inputs / len(inputs))
+    ridge = 1e-4 + 10 * (len(values) / min(rows, len(inputs))) ** 2
+    stretch = torch.where(values > 1e-9, ((1 + ridge) / (values + ridge)).sqrt(), 1)
+    return ((vectors * stretch) @ vectors.T).float().contiguous()
+
+
+def _with_ramps(encoding: Encoding, features: np.ndarray, ranked: list[_Plain], style: Style) -> Encoding:
+    """Each `ranked` input gets a rank and its widest tents, and then in turn the rest while the budget lasts."""
+    columns = (np.sort(_standardised(features, plain)) for plain in ranked)
+    ramps = [ramps_for(values[~np.isnan(values)], style.scale) for values in columns]
+    wanted = np.array([len(each.tents) for each in ramps])
+    coarse = wanted.clip(max=_COARSE_TENTS)
+    ends = coarse.cumsum() + (wanted - coarse).cumsum().clip(max=max(style.most_tents - coarse.sum(), 0))
+    tents = [tent for each, count in zip(ramps, np.diff(ends, prepend=0), strict=True) for tent in each.tents[:count]]
+    return encoding._replace(
+        segments=torch.from_numpy(np.stack([each.segments for each in ramps])),
+        least_rank=torch.tensor([each.least_rank for each in ramps], dtype=torch.float32),
+        tents=torch.tensor(tents, dtype=torch.float32).reshape(-1, 4).T.contiguous(),
+        tent_ends=torch.from_numpy(ends),
+    )
+
+
+def _origins(encoding: Encoding) -> Tensor:
+    """(width,): the plain input that each input is, or is a function of."""
+    plain = torch.arange(encoding.plain, device=encoding.source.device)
+    tents = encoding.tent_ends.diff(prepend=plain.new_zeros(1))
+    return torch.cat([plain, plain[: encoding.ranked], plain[: encoding.ranked].repeat_interleave(tents)])
+
+
+def _groups(encoding: Encoding, variance: Tensor) -> Tensor:
+    """A feature's number, its flags, its rank and its tents each form a group. A flag never set joins the number."""
+    origins = _origins(encoding)
+    is_flag = ~encoding.level[origins].isnan()
+    has_number = torch.isin(encoding.source[origins], encoding.source[encoding.level.isnan()])
+    role = (is_flag & ((variance > 0) | ~has_number)).long()
+    role[encoding.plain :] = 2
+    role[encoding.plain + encoding.ranked :] = 3
+    return (4 * encoding.source[origins] + role).unique(return_inverse=True)[1]

@@ -1,0 +1,175 @@
+"""The Gaussians of a regression's predictive mixture, and how a bounded target censors them.
+
+A bounded target is a Gaussian whose mass beyond a bound lies on it. Each component is moved and widened so that it
+has the predicted mean and variance after that, so far from a bound nothing changes.
+"""
+
+import functools
+import math
+from typing import NamedTuple, Self
+
+import numpy as np
+import torch
+from scipy import special
+from torch import Tensor
+
+from aebgpu.pbp.likelihoods.calibration import Calibration, NoiseShape
+
+_LOG_RATIOS = -9.0, math.log(6)  # the table's range of a component's distance from the bound, over its width
+_TABLE_SIZE = 1024
+_MOST_REACH = 0.8  # of the way from the mixture's mean to a bound
+_EXPORTED_STEPS = 10
+
+
+class Members(NamedTuple):
+    """What the members predict. All but the centre are (rows, members, targets), in standard units."""
+
+    centre: Tensor
+    """(rows, targets), in the caller's units."""
+    deviation: Tensor
+    var: Tensor
+    noise: Tensor
+
+
+class Components(NamedTuple):
+    """Gaussians (components, rows, targets) in standard units, before any censoring."""
+
+    shares: Tensor
+    means: Tensor
+    stds: Tensor
+
+    def log_cdf(self, z: Tensor) -> Tensor:
+        return (self.shares.log() + torch.special.log_ndtr((z - self.means) / self.stds)).logsumexp(0)
+
+    def cdf(self, z: Tensor) -> Tensor:
+        """`z` may have leading dimensions."""
+        return (self.shares * _normal_cdf((z.unsqueeze(-3) - self.means) / self.stds)).sum(-3)
+
+    def log_density(self, z: Tensor) -> Tensor:
+        logs = (self.shares / self.stds).log() - 0.5 * ((z - self.means) / self.stds).square()
+        return logs.logsumexp(0) - 0.5 * math.log(2 * math.pi)
+
+    def mirrored(self) -> "Components":
+        return self._replace(means=-self.means)
+
+    def quantile(self, level: float) -> Tensor:
+        """Newton's method on the logarithm of the distribution function, kept within a bracket."""
+        if level > 0.5:  # the lower tail has the precision
+            return -self.mirrored().quantile(1 - level)
+        each = self.means + float(special.ndtri(level)) * self.stds
+        low = each.amin(0)
+        high = each.amax(0)
+        guess = (self.shares * each).sum(0)
+        inverse = math.sqrt(0.5) / self.stds
+        heights = self.shares * inverse / math.sqrt(math.pi)
+        tolerance = 1e-5 * self.stds.amin(0)  # on the last step; the error after it is about its square
+        exporting = torch.compiler.is_exporting()
+        for _ in range(_EXPORTED_STEPS if exporting else 100):
+            z = (self.means - guess) * inverse
+            below = 0.5 * (self.shares * z.erfc()).sum(0)
+            density = z.square().neg_().exp_().mul_(heights).sum(0)
+            low = torch.where(below < level, guess, low)
+            high = torch.where(below < level, high, guess)
+            newton = guess - (below / level).log() * below / density
+            before = guess
+            guess = torch.where((newton >= low) & (newton <= high), newton, (low + high) / 2)
+            if not exporting and ((guess - before).abs() <= tolerance).all():
+                break
+        return guess
+
+
+class Support(NamedTuple):
+    """The units, the bounds and the noise's tails of each target."""
+
+    shift: Tensor
+    scale: Tensor
+    raw_low: Tensor
+    raw_high: Tensor
+    low: Tensor
+    high: Tensor
+    """In standard units."""
+    noise: NoiseShape
+    is_bounded: bool
+    has_two_bounds: bool
+    is_whole: bool
+
+    @classmethod
+    def of(
+        cls, shift: Tensor, scale: Tensor, low: Tensor, high: Tensor, calibration: Calibration, is_whole: bool
+    ) -> Self:
+        noise = NoiseShape.of(calibration, has_tails=bool(calibration.tail.any()))
+        standard = (low - shift) / scale, (high - shift) / scale
+        flags = bool(low.isfinite().any()), bool(high.isfinite().any()), is_whole
+        return cls(shift, scale, low, high, *standard, noise, *flags)
+
+    def standard(self, y: Tensor) -> Tensor:
+        return (y - self.shift) / self.scale
+
+    def raw(self, z: Tensor) -> Tensor:
+        """The value of the target where its uncensored Gaussian has the value `z`."""
+        y = torch.addcmul(self.shift, z.double(), self.scale).clamp(self.raw_low, self.raw_high)
+        return y.round() if self.is_whole else y
+
+    def components(self, members: Members, dtype: torch.dtype = torch.float64, censored: bool = True) -> Components:
+        """One for each member and each node of the noise."""
+        centre = self.standard(members.centre)
+        deviation, var, noise = (each.transpose(0, 1).to(dtype) for each in members[1:])
+        node_means, node_variances = (
+            each.to(dtype)[:, None, None] for each in (self.noise.means, self.noise.variances)
+        )
+        shares = (self.noise.shares.to(dtype) / var.shape[0])[:, None].expand(-1, var.shape[0]).reshape(-1, 1, 1)
+        deviations = torch.addcmul(deviation, noise.sqrt(), node_means).flatten(0, 1)
+        variances = torch.addcmul(var, noise, node_variances).flatten(0, 1)
+        if not (censored and self.is_bounded):
+            return Components(shares, centre.to(dtype) + deviations, variances.sqrt())
+
+        # No component's mean may cross a bound, so near one they draw together and widen instead.
+        above, below = ((bound - centre).abs().clamp(1e-30, 1e30).to(dtype) for bound in (self.high, self.low))
+        reach = torch.maximum(deviations.amax(0) / above, -deviations.amin(0) / below)
+        kept = 1 / (reach / _MOST_REACH).clamp(min=1)
+        variances = variances + (1 - kept.square()) * deviations.square()
+        deviations = kept * deviations
+        shifts, stds = _matched(below + deviations, above - deviations, variances.sqrt(), self.has_two_bounds)
+        return Components(shares, centre.to(dtype) + deviations + shifts, stds)
+
+
+def _matched(below: Tensor, above: Tensor, stds: Tensor, has_two_bounds: bool) -> tuple[Tensor, Tensor]:
+    """How far to move Gaussians with this room `below` and `above` their means, and their new standard deviations.
+
+    The nearer bound sets both. With two, the mean is then made exact, and the variance is a little short.
+    """
+    room = torch.minimum(below, above).clamp(min=1e-30)
+    log_ratio = (room / stds).log()
+    place = (log_ratio.clamp(*_LOG_RATIOS) - _LOG_RATIOS[0]) * ((_TABLE_SIZE - 1) / (_LOG_RATIOS[1] - _LOG_RATIOS[0]))
+    before = place.floor().clamp(max=_TABLE_SIZE - 2)
+    table = torch.from_numpy(_table()).to(stds)
+    start, end = table[before.long()], table[before.long() + 1]
+    alpha = start + (place - before) * (end - start)
+    matched_stds = room / _rectified_mean(alpha)
+    if has_two_bounds:
+        width = ((below + above) / matched_stds).clamp(max=40)
+        for _ in range(4):
+            mean = _rectified_mean(alpha) - _rectified_mean(alpha - width)
+            inside = _normal_cdf(alpha) - _normal_cdf(alpha - width)
+            alpha = alpha + ((room / matched_stds / mean).log() * mean / inside).nan_to_num(0, 0, 0).clamp(-1, 1)
+    is_near = log_ratio < _LOG_RATIOS[1]
+    outward = torch.where(is_near, room - alpha * matched_stds, 0)
+    return torch.where(below <= above, -outward, outward), torch.where(is_near, matched_stds, stds)
+
+
+@functools.cache
+def _table() -> np.ndarray:
+    """The α at which max(N(α, 1), 0) has each ratio of its mean to its standard deviation."""
+    alpha = np.linspace(-7, 7, 8 * _TABLE_SIZE)
+    mean = alpha * special.ndtr(alpha) + np.exp(-0.5 * alpha**2) / math.sqrt(2 * math.pi)
+    var = alpha * mean + special.ndtr(alpha) - mean**2
+    return np.interp(np.linspace(*_LOG_RATIOS, _TABLE_SIZE), np.log(mean / np.sqrt(var)), alpha)
+
+
+def _normal_cdf(z: Tensor) -> Tensor:
+    return 0.5 * (-math.sqrt(0.5) * z).erfc()
+
+
+def _rectified_mean(alpha: Tensor) -> Tensor:
+    """E max(N(α, 1), 0)"""
+    return (alpha * _normal_cdf(alpha) + (-0.5 * alpha.square()).exp() / math.sqrt(2 * math.pi)).clamp(min=1e-30)

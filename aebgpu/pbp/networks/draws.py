@@ -1,0 +1,85 @@
+"""Functions drawn from the posterior, as deviations from the predicted mean that are joint across rows."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from aebgpu.pbp.networks.ensemble import Ensemble, Outputs, Parts
+from aebgpu.pbp.networks.view import View
+
+_WEIGHT_DRAWS = 16
+
+
+class Factors(NamedTuple):
+    """Two matrices (outputs, rows, terms). Times one standard normal vector, each gives a draw's deviations."""
+
+    own: Tensor
+    """For the members' scatter and variances."""
+    doubt: Tensor
+
+
+class Sampler:
+    """A Gaussian process with the ensemble's variances, and with the correlations of its members, of a few draws of
+    their weights, and of the head.
+    """
+
+    def __init__(self, ensemble: Ensemble, generator: torch.Generator) -> None:
+        self._ensemble = ensemble
+        self._layers = [_drawn_layers(view, generator) for view, _ in ensemble.voting]
+        head_terms = 0 if ensemble.head is None else len(ensemble.head.matrix) + 1
+        self.terms = ensemble.members + _WEIGHT_DRAWS + head_terms
+
+    def normals(self, outputs: int, count: int, generator: torch.Generator) -> Tensor:
+        """(outputs, terms, count). The outputs share the members and the networks, but not the head's weights."""
+        normals = torch.randn(outputs, self.terms, count, generator=generator, dtype=torch.float32)
+        shared = self._ensemble.members + _WEIGHT_DRAWS
+        normals[1:, :shared] = normals[0, :shared]
+        return normals
+
+    def factors(self, inputs: Tensor, parts: Parts, outputs: Outputs, located: int) -> Factors:
+        """For the first `located` outputs, at `inputs` that gave these `parts` and `outputs`."""
+        ensemble = self._ensemble
+        mean = outputs.mean[..., :located]
+        scatter = (mean - mean.mean(0)).permute(2, 1, 0) / len(mean) ** 0.5
+        wobble = _with_variance(self._wobble(inputs)[:located], parts.var[..., :located].mean(0).T[..., None])
+        if ensemble.head is None:
+            of_views = torch.cat([scatter, wobble], -1)
+            return Factors(of_views, torch.zeros_like(of_views))
+
+        head = parts.head_factor.expand(located, -1, -1)
+        head_var = parts.head_factor.square().sum(1, keepdim=True)
+        familiar = _with_variance(head, head_var.clamp(max=ensemble.head.familiar))
+        own_doubt, dispute = ensemble.doubts(parts, head_var)
+        share = ensemble.head_share
+        own = [scatter, (1 - share) * wobble, share * familiar, torch.zeros_like(scatter[..., :1])]
+        doubt = [
+            torch.zeros_like(scatter),
+            torch.zeros_like(wobble),
+            _with_variance(head, own_doubt),
+            dispute.T[..., None],
+        ]
+        return Factors(torch.cat(own, -1), torch.cat(doubt, -1))
+
+    def _wobble(self, inputs: Tensor) -> Tensor:
+        """(outputs, rows, draws): half of the difference between networks with opposite draws of the weights."""
+        total = inputs.new_zeros(())
+        for (view, share), layers in zip(self._ensemble.voting, self._layers, strict=True):
+            values = inputs[:, : view.inputs].T.expand(2 * _WEIGHT_DRAWS, -1, -1)
+            for index, layer in enumerate(layers):
+                values = torch.baddbmm(layer[..., -1:], layer[..., :-1], values.relu() if index else values)
+            total = total + share * (values[:_WEIGHT_DRAWS] - values[_WEIGHT_DRAWS:])
+        return total.permute(1, 2, 0)
+
+
+def _drawn_layers(view: View, generator: torch.Generator) -> list[Tensor]:
+    device = view.mean.device
+    member = torch.arange(_WEIGHT_DRAWS, device=device) % len(view.mean)
+    draws = torch.randn(_WEIGHT_DRAWS, view.shape.weights, generator=generator, dtype=torch.float32).to(device)
+    step = view.var[member].sqrt() * draws
+    weights = torch.cat([view.mean[member] + step, view.mean[member] - step])
+    return [layer * layer.shape[-1] ** -0.5 for layer in view.shape.layers(weights)]
+
+
+def _with_variance(factor: Tensor, var: Tensor) -> Tensor:
+    return factor * ((var + 1e-30) / (factor.square().sum(-1, keepdim=True) + 1e-30)).sqrt()
