@@ -132,7 +132,7 @@ def poisoned_memory():
 @pytest.fixture
 def public_files():
     """The folder of public data that some checks read: `data/` is a data set cache, and `files/` has raw tables."""
-    folder = Path(os.environ.get("AEBGPU_TEST_FILES", Path(__file__).parents[2] / "shared"))
-    if not (folder / "data").is_dir():
+    folder = os.environ.get("AEBGPU_TEST_FILES")
+    if not folder:
         pytest.skip("needs public data sets: set AEBGPU_TEST_FILES")
-    return folder
+    return Path(folder)

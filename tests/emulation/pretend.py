@@ -16,6 +16,7 @@ from aebgpu.kernels.cuda import runtime
 from aebgpu.kernels.stack import Visits
 from aebgpu.kernels.triton import minibatch, tiles
 from aebgpu.ops import backend, cost, selfcheck
+from aebgpu.pbp.threads import side_stream
 from tests.emulation import cards, ptx, tensors
 from tests.emulation.streams import Event, Stream
 
@@ -96,6 +97,7 @@ class PretendGPU:
         finally:
             minibatch.release_memory()
             tiles.card.cache_clear()
+            side_stream.cache_clear()
 
     # What `tensors` and `streams` ask of it.
 

@@ -60,14 +60,14 @@ def launch(kernel, blocks, threads, *arguments, shared_bytes=0, card=cards.H100)
 
 def follow_visits(monkeypatch):
     """Make each table of visits say which tensors its addresses are in."""
-    make_table = Visits.table.func
+    make_table = Visits.table._function
 
     def table(visits):
         made = make_table(visits)
         made.points_to = [tensor for rows in visits.rows for tensor in rows[:3] if tensor is not None]
         return made
 
-    monkeypatch.setattr(Visits.table, "func", table)
+    monkeypatch.setattr(Visits.table, "_function", table)
 
 
 class _Program:
