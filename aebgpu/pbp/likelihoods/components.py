@@ -18,7 +18,7 @@ from aebgpu.pbp.likelihoods.calibration import Calibration, NoiseShape
 _LOG_RATIOS = -9.0, math.log(6)  # the table's range of a component's distance from the bound, over its width
 _TABLE_SIZE = 1024
 _MOST_REACH = 0.8  # of the way from the mixture's mean to a bound
-_EXPORTED_STEPS = 10
+_MOST_STEPS = 100
 
 
 class Members(NamedTuple):
@@ -63,19 +63,26 @@ class Components(NamedTuple):
         inverse = math.sqrt(0.5) / self.stds
         heights = self.shares * inverse / math.sqrt(math.pi)
         tolerance = 1e-5 * self.stds.amin(0)  # on the last step; the error after it is about its square
-        exporting = torch.compiler.is_exporting()
-        for _ in range(_EXPORTED_STEPS if exporting else 100):
+
+        def goes_on(steps: Tensor, guess: Tensor, change: Tensor, *_bracket: Tensor) -> Tensor:
+            return (change.abs() > tolerance).any() & (steps < _MOST_STEPS)
+
+        def step(steps: Tensor, guess: Tensor, _change: Tensor, low: Tensor, high: Tensor) -> tuple[Tensor, ...]:
             z = (self.means - guess) * inverse
             below = 0.5 * (self.shares * z.erfc()).sum(0)
-            density = z.square().neg_().exp_().mul_(heights).sum(0)
+            density = (z * z).neg_().exp_().mul_(heights).sum(0)
             low = torch.where(below < level, guess, low)
             high = torch.where(below < level, high, guess)
             newton = guess - (below / level).log() * below / density
-            before = guess
-            guess = torch.where((newton >= low) & (newton <= high), newton, (low + high) / 2)
-            if not exporting and ((guess - before).abs() <= tolerance).all():
-                break
-        return guess
+            better = torch.where((newton >= low) & (newton <= high), newton, (low + high) / 2)
+            return steps + 1, better, better - guess, low, high
+
+        state: tuple[Tensor, ...] = torch.tensor(0), guess, torch.full_like(guess, math.inf), low, high
+        if torch.compiler.is_exporting():
+            return torch.while_loop(goes_on, step, state)[1]
+        while goes_on(*state):
+            state = step(*state)
+        return state[1]
 
 
 class Support(NamedTuple):
@@ -110,27 +117,25 @@ class Support(NamedTuple):
         y = torch.addcmul(self.shift, z.double(), self.scale).clamp(self.raw_low, self.raw_high)
         return y.round() if self.is_whole else y
 
-    def components(self, members: Members, dtype: torch.dtype = torch.float64, censored: bool = True) -> Components:
+    def components(self, members: Members, censored: bool = True) -> Components:
         """One for each member and each node of the noise."""
         centre = self.standard(members.centre)
-        deviation, var, noise = (each.transpose(0, 1).to(dtype) for each in members[1:])
-        node_means, node_variances = (
-            each.to(dtype)[:, None, None] for each in (self.noise.means, self.noise.variances)
-        )
-        shares = (self.noise.shares.to(dtype) / var.shape[0])[:, None].expand(-1, var.shape[0]).reshape(-1, 1, 1)
+        deviation, var, noise = (each.transpose(0, 1).double() for each in members[1:])
+        node_means, node_variances = (each[:, None, None] for each in (self.noise.means, self.noise.variances))
+        shares = (self.noise.shares / var.shape[0])[:, None].expand(-1, var.shape[0]).reshape(-1, 1, 1)
         deviations = torch.addcmul(deviation, noise.sqrt(), node_means).flatten(0, 1)
         variances = torch.addcmul(var, noise, node_variances).flatten(0, 1)
         if not (censored and self.is_bounded):
-            return Components(shares, centre.to(dtype) + deviations, variances.sqrt())
+            return Components(shares, centre + deviations, variances.sqrt())
 
         # No component's mean may cross a bound, so near one they draw together and widen instead.
-        above, below = ((bound - centre).abs().clamp(1e-30, 1e30).to(dtype) for bound in (self.high, self.low))
+        above, below = ((bound - centre).abs().clamp(1e-30, 1e30) for bound in (self.high, self.low))
         reach = torch.maximum(deviations.amax(0) / above, -deviations.amin(0) / below)
         kept = 1 / (reach / _MOST_REACH).clamp(min=1)
         variances = variances + (1 - kept.square()) * deviations.square()
         deviations = kept * deviations
         shifts, stds = _matched(below + deviations, above - deviations, variances.sqrt(), self.has_two_bounds)
-        return Components(shares, centre.to(dtype) + deviations + shifts, stds)
+        return Components(shares, centre + deviations + shifts, stds)
 
 
 def _matched(below: Tensor, above: Tensor, stds: Tensor, has_two_bounds: bool) -> tuple[Tensor, Tensor]:
