@@ -143,6 +143,10 @@ class Likelihood(abc.ABC):
         """The outputs of an exported graph."""
         return dict(zip(("mean", "var"), self.moments(outputs), strict=True))
 
+    def exported_facts(self, level: float) -> dict[str, Any]:
+        """What a caller needs to read those outputs, for the graph's metadata."""
+        return {}
+
     def state(self) -> dict[str, Any]:
         """Tensors and JSON values, from which `from_state` makes it again."""
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}

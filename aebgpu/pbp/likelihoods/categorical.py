@@ -116,6 +116,10 @@ class Classes(Likelihood):
     def exported(self, outputs: Outputs, level: float) -> dict[str, Tensor]:
         return {"probabilities": self.probs(outputs, torch.float32)}
 
+    def exported_facts(self, level: float) -> dict[str, Any]:
+        is_time = self.labels.dtype.kind in "mM"  # whose list may hold mere counts of nanoseconds
+        return {"labels": (self.labels.astype(str) if is_time else self.labels).tolist()}
+
     def state(self) -> dict[str, Any]:
         """JSON has no bytes or dates, so an array of anything but objects goes as its own bytes."""
         labels = self.labels.tolist() if self.labels.dtype == object else self.labels.tobytes().hex()

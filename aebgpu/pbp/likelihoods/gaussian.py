@@ -209,10 +209,13 @@ class Regression(Likelihood):
 
     def exported(self, outputs: Outputs, level: float) -> dict[str, Tensor]:
         mean, std = self.mean_and_std(outputs)
-        components = self.support.components(self._members(outputs), torch.float32)
+        components = self.support.components(self._members(outputs))
         lower, upper = (self.support.raw(components.quantile((1 + side * level) / 2)) for side in (-1, 1))
         results = {"mean": mean, "std": std, "lower": lower, "upper": upper}
         return {name: values.squeeze(-1) if self.flat else values for name, values in results.items()}
+
+    def exported_facts(self, level: float) -> dict[str, Any]:
+        return {"level": level}
 
     @cached_property
     def support(self) -> Support:
