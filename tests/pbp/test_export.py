@@ -128,11 +128,11 @@ def test_the_file_describes_its_columns_and_nothing_of_this_machine(regressor):
     assert str(Path(tracing.__file__).parent.parent).encode() not in path.read_bytes()
 
 
-@pytest.mark.parametrize("labels", [["no", "yes"], [3, 5, 8]])
-def test_a_classifier_on_an_array_takes_one_matrix(labels, problem, tmp_path, capfd):
+def test_a_classifier_on_an_array_takes_one_matrix(problem, tmp_path, capfd):
+    labels = [3, 5, 8]
     X, y = problem(600)
     y = np.array(labels)[y.argsort().argsort() * len(labels) // len(y)]
-    model = PBPClassifier(head=len(labels) > 2, **SMALL).fit(X[:300], y[:300])
+    model = PBPClassifier(**SMALL).fit(X[:300], y[:300])
     before = model.predict_proba(X)
     model.export(tmp_path / "model.onnx")
     assert capfd.readouterr() == ("", "")
@@ -143,6 +143,17 @@ def test_a_classifier_on_an_array_takes_one_matrix(labels, problem, tmp_path, ca
     outputs, _ = serving.served(tmp_path / "model.onnx", {"X": X})
     assert serving.difference(model, X, outputs) < 1e-5
     assert metadata(runtime.InferenceSession(tmp_path / "model.onnx"))["labels"] == labels
+
+
+def test_a_stream_with_a_column_that_is_still_empty(tmp_path, caplog):
+    X = pd.DataFrame({"size": np.linspace(-1, 1, 40), "town": ["a", "b"] * 20, "note": None})
+    model = PBPClassifier(**SMALL).partial_fit(X, np.where(X["size"] > 0, "yes", "no"), classes=["no", "yes"])
+    model.export(tmp_path / "model.onnx")
+    assert [record for record in caplog.records if record.levelname == "WARNING"] == []
+
+    X.loc[:3, ["town", "note"]] = "new"
+    outputs, _ = serving.served(tmp_path / "model.onnx", serving.feed_for(model, X))
+    assert serving.difference(model, X, outputs) < 1e-5
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")

@@ -126,12 +126,13 @@ class _Graph:
         return helper.make_graph(self._nodes, "aebgpu", self._inputs, outputs, self._constants)
 
     def _blocks(self, own: str, rows: str) -> str:
-        """(blocks, rows of one, columns): at least one block, all of one size, filled up with rows of zeros."""
+        """(blocks, rows of one, columns): at least one block, all of one size, filled up with rows of gaps."""
         one = self._constant([1])
         count = self._node("Add", self._node("Div", rows, self._constant([_BLOCK_ROWS])), one)
         size = self._node("Add", self._node("Div", rows, count), one)
         missing = self._node("Sub", self._node("Mul", count, size), rows)
-        padded = self._node("Pad", own, self._node("Mul", missing, self._constant([0, 0, 1, 0])))
+        at_the_end = self._node("Mul", missing, self._constant([0, 0, 1, 0]))
+        padded = self._node("Pad", own, at_the_end, self._constant(np.nan))
         return self._node("Reshape", padded, self._node("Concat", count, size, self._constant([-1]), axis=0))
 
     def _places(self, text: str, column: Category) -> str:

@@ -35,7 +35,8 @@ _SHRINKING: list[Any] = [  # a server's time to start grows with the number of n
 def traced(model: Model, level: float) -> onnx.GraphProto:
     """From the own numbers (rows, used columns) to what the likelihood exports."""
     forward = _Forward(model, level).eval()
-    example = torch.zeros(2, len(model.columns.used) or model.columns.count, dtype=torch.float64)
+    width = len(model.columns.used) or model.columns.count
+    example = torch.full((2, width), math.nan, dtype=torch.float64)  # only a gap suits every column
     with torch.no_grad(), _quiet():
         names = list(forward(example))  # this also fills the caches that depend on the tensors' values
         program = torch.onnx.export(
@@ -88,12 +89,9 @@ def _erfc(x: Any) -> Any:
 
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
-    """torch's exporter reports on its own internals, and on the absence of torchvision."""
-    logger = logging.getLogger("torch.onnx")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        logger.setLevel(level)
+    """The exporter reports on its own internals, and on the absence of torchvision."""
+    with warnings.catch_warnings(action="ignore"), contextlib.ExitStack() as restoring:
+        for logger in map(logging.getLogger, ("torch.onnx", "onnxscript")):
+            restoring.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.ERROR)
+        yield
