@@ -8,15 +8,17 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
+_OPEN_FILES = Path("/proc/self/fd")
+
 
 @contextlib.contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     """Yield a file to write to. It takes the place of `path` only if the block succeeds."""
-    path = Path(path).resolve()
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise ValueError(f"Cannot write {path}: it is a folder, a pipe or a device. Name a file.")
+    path = Path(path).resolve()  # a link stays, and its target is replaced
     if not path.parent.is_dir():
         raise FileNotFoundError(f"Cannot write {path}: there is no folder {path.parent}. Create it first.")
-    if path.exists() and not path.is_file():
-        raise ValueError(f"Cannot write {path}: it is a folder, a pipe or a device. Name a file.")
     draft = path.with_name(f".aebgpu-{secrets.token_hex(8)}")
     try:
         with _drafting(draft) as file:
@@ -27,7 +29,8 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
             shutil.copymode(path, draft)
         draft.replace(path)
     except OSError as error:
-        if error.errno is None:
+        is_about_the_draft = error.filename is None or str(draft) in map(str, (error.filename, error.filename2))
+        if error.errno is None or not is_about_the_draft:
             raise
         raise OSError(error.errno, error.strerror, str(path)) from error
     finally:
@@ -38,11 +41,11 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
 @contextlib.contextmanager
 def _drafting(draft: Path) -> Iterator[BinaryIO]:
     """On Linux the draft gets its name only when it is whole, so even a process that is killed leaves nothing."""
-    try:
-        descriptor = os.open(draft.parent, os.O_TMPFILE | os.O_RDWR, 0o666)
-    except (AttributeError, OSError):  # another system, or a file system without unnamed files
-        descriptor = None
+    descriptor = None
+    if _OPEN_FILES.is_dir():
+        with contextlib.suppress(AttributeError, OSError):  # another system, or a file system without unnamed files
+            descriptor = os.open(draft.parent, os.O_TMPFILE | os.O_RDWR, 0o666)
     with open(draft if descriptor is None else descriptor, "w+b") as file:
         yield file
         if descriptor is not None:  # any dst_dir_fd selects linkat, which alone follows the link
-            os.link(f"/proc/self/fd/{descriptor}", draft, dst_dir_fd=descriptor)
+            os.link(_OPEN_FILES / str(descriptor), draft, dst_dir_fd=descriptor)

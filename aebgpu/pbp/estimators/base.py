@@ -6,7 +6,7 @@ import functools
 import numbers
 import os
 from collections.abc import Callable
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -21,14 +21,15 @@ from aebgpu.pbp.estimators.module import ModelModule
 from aebgpu.pbp.inputs import arrays
 from aebgpu.pbp.inputs.arrays import Form
 from aebgpu.pbp.inputs.columns import training_source
+from aebgpu.pbp.inputs.frames import Frame
 from aebgpu.pbp.likelihoods.base import Forward, Likelihood
 from aebgpu.pbp.model import Model
 from aebgpu.pbp.modes import ordinary_tensors
 from aebgpu.pbp.threads import serial_torch
 from aebgpu.pbp.training import fitting, recipe
-from aebgpu.pbp.training.checkpoint import Checkpoint
+from aebgpu.pbp.training.checkpoint import Checkpoint, identity
 from aebgpu.pbp.training.continuing import continued
-from aebgpu.pbp.training.data import checked_weights
+from aebgpu.pbp.training.data import NoUsableRow, checked_weights, usable_weights
 from aebgpu.pbp.training.folds import units_of_groups
 from aebgpu.pbp.training.loop import Job, Result
 from aebgpu.pbp.training.ranks import Ranks
@@ -41,8 +42,7 @@ _OWN_TO_RANK = "device", "random_state", "verbose"
 _MAX_HISTORY = 1000  # earlier entries kept by a call that goes on, so that a long stream does not grow
 
 
-@dataclasses.dataclass(frozen=True)
-class Call:
+class Call(NamedTuple):
     """The arguments of `fit` or `partial_fit`."""
 
     X: Any
@@ -53,14 +53,14 @@ class Call:
     classes: Any = None
 
 
-@dataclasses.dataclass(frozen=True)
-class Targets:
+class Targets(NamedTuple):
     """`y` as a likelihood takes it."""
 
     y: np.ndarray
     """(rows, targets)"""
     likelihood: Likelihood
     is_usable: np.ndarray | None = None
+    """(rows,), if some must be left out."""
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -171,7 +171,7 @@ class PBPEstimator(BaseEstimator):
         return {each.name: each.description for each in columns.typed} or dict.fromkeys(columns.names, "number")
 
     def _targets(self, call: Call, earlier: Likelihood | None, ranks: Ranks) -> Targets:
-        """`earlier` is the likelihood of a model that goes on."""
+        """For a `call` that has been `_checked`. `earlier` is the likelihood of a model that goes on."""
         raise NotImplementedError
 
     # Fitting.
@@ -180,14 +180,18 @@ class PBPEstimator(BaseEstimator):
     @fitting.memory_advice()
     def _train(self, call: Call) -> Self:
         ranks = Ranks(flag("distributed", self.distributed))
-        job = self._prepare(call, ranks)
-        earlier = copy.copy(self) if self._goes_on(call) else self._unfitted()
+        try:
+            job = self._prepare(call, ranks)
+        except NoUsableRow:
+            if call.streaming and self._goes_on(call):  # the likelihood has said why
+                return self
+            raise
+        draft = copy.copy(self) if self._goes_on(call) else self._unfitted()
         if call.streaming:
             result = fitting.partial_fit(job, ranks)
         else:
-            checkpoint = None if self.checkpoint is None else earlier._checkpoint(job, ranks)
-            (result,) = fitting.fit([job], ranks, self.verbose, checkpoint)
-        self.__dict__ = earlier._finish(result).__dict__
+            (result,) = fitting.fit([job], ranks, self.verbose, draft._checkpoint(job, ranks))
+        self.__dict__ = draft._finish(result).__dict__  # in one step, which nothing can interrupt
         return self
 
     def _goes_on(self, call: Call) -> bool:
@@ -201,34 +205,19 @@ class PBPEstimator(BaseEstimator):
     def _prepare(self, call: Call, ranks: Ranks) -> Job:
         """Check everything, and say where training starts."""
         earlier = self.model_ if self._goes_on(call) else None
-        settings, source, weight, groups = ranks.attempt(lambda: self._checked(call, earlier))
+        settings = ranks.attempt(self._settings)
+        call = ranks.attempt(lambda: self._checked(call, earlier))
         if ranks.distributed:
-            facts = self.get_params() | {
-                "features": source.shape[1],
-                "feature names": getattr(source, "names", None),
-                "targets": np.shape(arrays.on_host(call.y))[1:],
-                "call": "partial_fit" if call.streaming else "fit",
-                "earlier epochs": earlier and earlier.turns,
-                "use of groups": groups is not None,
-            }
-            ranks.require_equal({name: str(value) for name, value in facts.items() if name not in _OWN_TO_RANK})
-        targets = self._targets(call, earlier.likelihood if earlier else None, ranks)
-
-        def usable_weights() -> np.ndarray | None:
-            if len(targets.y) != source.shape[0]:
-                raise ValueError(
-                    f"X and y have inconsistent numbers of samples: {source.shape[0]} and {len(targets.y)}."
-                )
-            return weight if targets.is_usable is None else targets.is_usable * (1.0 if weight is None else weight)
-
-        weight = ranks.attempt(usable_weights)
-        given = Given(source, targets.y, weight, groups, targets.likelihood, settings, self.device, call.streaming)
+            ranks.require_equal(self._shared_facts(call, earlier))
+        y, likelihood, is_usable = self._targets(call, earlier.likelihood if earlier else None, ranks)
+        weight = ranks.attempt(lambda: usable_weights(call.sample_weight, is_usable))
+        given = Given(call.X, y, weight, call.groups, likelihood, settings, self.device, call.streaming)
         with serial_torch():
             model, data = continued(earlier, given, ranks) if earlier else start(given, self._seed(ranks), ranks)
         epochs = 1 if call.streaming else recipe.epochs(settings, model.mass.rows)
         return Job(model, data, settings, epochs, call.streaming)
 
-    def _checked(self, call: Call, earlier: Model | None) -> tuple[Settings, Any, np.ndarray | None, np.ndarray | None]:
+    def _settings(self) -> Settings:
         settings = Settings.of(vars(self))
         flag("warm_start", self.warm_start)
         whole("checkpoint_every", self.checkpoint_every)
@@ -236,36 +225,50 @@ class PBPEstimator(BaseEstimator):
             raise ValueError(f"checkpoint must be the path of a file, or None, not {self.checkpoint!r}.")
         if self.distributed and settings.batch_size == 1:
             raise ValueError("The exact sweep, batch_size=1, cannot be distributed. Use batch_size='auto'.")
+        return settings
+
+    def _checked(self, call: Call, earlier: Model | None) -> Call:
+        """With `X` as a source of rows, `y` on the host, the weights as an array or None, and the groups as keys."""
         if call.y is None:
             raise ValueError(f"{type(self).__name__} requires y to be passed, but the target y is None.")
         source = earlier.columns.source(call.X) if earlier else training_source(call.X)
         rows = source.shape[0]
+        y = arrays.on_host(call.y)
+        y_shape = arrays.shape_of(y)
+        if y_shape[:1] != (rows,):
+            found = y_shape[0] if y_shape else f"one {type(y).__name__}"
+            raise ValueError(f"X and y have inconsistent numbers of samples: {rows} and {found}.")
+        weight = checked_weights(call.sample_weight, rows)
         groups = None if call.groups is None else units_of_groups(call.groups, rows)
-        return settings, source, checked_weights(call.sample_weight, rows), groups
+        return Call(source, y, weight, groups, call.streaming, call.classes)
+
+    def _shared_facts(self, call: Call, earlier: Model | None) -> dict[str, str]:
+        """What every rank must agree on."""
+        facts = self.get_params() | {
+            "features": call.X.shape[1],
+            "feature names": getattr(call.X, "names", None),
+            "targets": arrays.shape_of(call.y)[1:],
+            "call": "partial_fit" if call.streaming else "fit",
+            "earlier epochs": earlier and earlier.turns,
+            "use of groups": call.groups is not None,
+            "use of a DataFrame": isinstance(call.X, Frame),
+        }
+        return {name: str(value) for name, value in facts.items() if name not in _OWN_TO_RANK}
 
     def _seed(self, ranks: Ranks) -> int:
         return ranks.gather_from(lambda: seed_from(self.random_state))[0]
 
-    def _checkpoint(self, job: Job, ranks: Ranks) -> Checkpoint:
+    def _checkpoint(self, job: Job, ranks: Ranks) -> Checkpoint | None:
+        if self.checkpoint is None:
+            return None
         parameters = {name: value for name, value in self._saved_parameters().items() if name not in _NOT_OF_A_FIT}
-        defaults = {field.name: field.default for field in dataclasses.fields(self)}
-        chosen = [
-            name for name, value in parameters.items() if storage.as_json(value) != storage.as_json(defaults.get(name))
-        ]
+        defaults = {name: getattr(type(self), name, None) for name in parameters}
+        fit = identity(job, parameters, defaults, ranks)
 
         def describe(result: Result) -> dict[str, Any]:
             return copy.copy(self)._finish(result)._describe()
 
-        assert self.checkpoint is not None
-        return Checkpoint(
-            self.checkpoint,
-            self.checkpoint_every,
-            job,
-            ranks.gather(parameters)[0],
-            ranks.gather(chosen)[0],
-            ranks,
-            describe,
-        )
+        return Checkpoint(self.checkpoint, self.checkpoint_every, job, fit, ranks, describe)
 
     def _finish(self, result: Result) -> Self:
         self.history_: list[dict[str, Any]] = [*getattr(self, "history_", [])[-_MAX_HISTORY:], *result.history]
@@ -308,12 +311,12 @@ class PBPEstimator(BaseEstimator):
         return parameters if isinstance(self.random_state, numbers.Integral) else parameters | {"random_state": None}
 
     def _describe(self) -> dict[str, Any]:
+        """A subclass that only changes defaults or adds methods is saved as the estimator that it extends."""
         own_class: Any = next(each for each in type(self).__mro__ if "_targets" in vars(each))
+        own_names = own_class._get_param_names()
         return {
             "estimator": own_class.__name__,
-            "parameters": {
-                name: value for name, value in self._saved_parameters().items() if name in own_class._get_param_names()
-            },
+            "parameters": {name: value for name, value in self._saved_parameters().items() if name in own_names},
             "history": self.history_,
             "best_epoch": self.best_epoch_,
             "annotations": self.annotations_,
@@ -324,7 +327,7 @@ class PBPEstimator(BaseEstimator):
         parameters = {name: value for name, value in description["parameters"].items() if name not in _NOT_SAVED}
         if isinstance(sizes := parameters["hidden_layer_sizes"], list):
             parameters["hidden_layer_sizes"] = tuple(sizes)
-        estimator = PBPEstimator.by_name[description["estimator"]](device=device, **parameters)
+        estimator = storage.defined(PBPEstimator.by_name, description["estimator"])(device=device, **parameters)
         estimator.annotations_ = description["annotations"]
         return estimator._finish(Result(model, description["history"], description["best_epoch"]))
 

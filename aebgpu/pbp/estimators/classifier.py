@@ -18,6 +18,7 @@ from aebgpu.pbp.likelihoods.base import Likelihood, collect
 from aebgpu.pbp.likelihoods.categorical import Classes
 from aebgpu.pbp.model import Model
 from aebgpu.pbp.modes import ordinary_tensors
+from aebgpu.pbp.networks.ensemble import Outputs
 from aebgpu.pbp.training.ranks import Ranks
 
 
@@ -82,8 +83,11 @@ class PBPClassifier(ClassifierMixin, PBPEstimator):
         model, forward, rows, form = self._forward(X)
         likelihood = model.likelihood
         assert isinstance(likelihood, Classes)
-        probs = likelihood.probs
-        summarise = (lambda outputs: [probs(outputs).argmax(-1)]) if best_only else (lambda outputs: [probs(outputs)])
+
+        def summarise(outputs: Outputs) -> list[Tensor]:
+            probs = likelihood.probs(outputs)
+            return [probs.argmax(-1) if best_only else probs]
+
         return collect(forward, rows, summarise, form.device or CPU)[0], form
 
     def _targets(self, call: Call, earlier: Likelihood | None, ranks: Ranks) -> Targets:
@@ -109,7 +113,8 @@ class PBPClassifier(ClassifierMixin, PBPEstimator):
             )
         if len(labels) < 2:
             raise ValueError(f"y has only one class, {labels}. A classifier needs rows of at least two.")
-        return Targets(np.array([places[label] for label in present.tolist()], np.float32)[codes, None], likelihood)
+        own_places = np.array([places[label] for label in present.tolist()], np.float32)
+        return Targets(own_places[codes, None], likelihood)
 
     def _adopt(self, model: Model) -> None:
         super()._adopt(model)
@@ -122,7 +127,9 @@ def _labels(y: Any) -> np.ndarray:
         if (gaps := np.asarray(y.isna())).any():
             raise ValueError(f"y contains NaN or no label in row {gaps.nonzero()[0][0]}. Drop or label that row.")
         y = np.asarray(y)
-    labels = column_or_1d(arrays.on_host(y), warn=True)
+    if isinstance(y, np.ndarray) and y.dtype.kind == "T":  # NumPy's strings of any length, which it cannot save
+        y = y.astype(object)
+    labels = column_or_1d(y, warn=True)
     assert_all_finite(labels, input_name="y")
     if labels.dtype.kind in "fO" and all(isinstance(label, float | np.floating) for label in labels[:100]):
         check_classification_targets(labels.astype(np.float64, copy=False))

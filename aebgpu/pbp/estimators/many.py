@@ -44,7 +44,7 @@ def fit_many(estimators: Estimator | Iterable[Estimator], datasets: Any) -> list
     >>> len(fit_many(seeds, load_diabetes(return_X_y=True)))
     5
     """
-    estimators = [estimators] if not isinstance(estimators, Iterable) else list(estimators)
+    estimators = list(estimators) if isinstance(estimators, Iterable) else [estimators]
     datasets = list(datasets)
     if datasets and not _is_dataset(datasets[0]):
         datasets = [datasets]
@@ -59,7 +59,8 @@ def fit_many(estimators: Estimator | Iterable[Estimator], datasets: Any) -> list
         job = _job(index, model, datasets[index % len(datasets)], alone)
         shapes = tuple(view.shape for view in job.model.ensemble.views)
         alike = job.settings, job.epochs, shapes, job.model.ensemble.members, job.model.device
-        groups[alike if chunk_count(job.data, job.model) == 1 else index].append((model, job))
+        is_alone = chunk_count(job.data, job.model) > 1
+        groups[index if is_alone else alike].append((model, job))
 
     for group in groups.values():
         jobs = [job for _, job in group]
@@ -99,6 +100,6 @@ def _is_dataset(value: Any) -> bool:
     if not isinstance(value, tuple | list) or len(value) not in (2, 3, 4):
         return False
     x = value[0]
-    return (hasattr(x, "shape") and len(x.shape) != 1) or (
-        isinstance(x, tuple | list) and bool(x) and hasattr(x[0], "__len__")
-    )
+    if hasattr(x, "shape"):
+        return len(x.shape) != 1
+    return isinstance(x, tuple | list) and bool(x) and hasattr(x[0], "__len__")

@@ -54,7 +54,13 @@ def as_array(value: Any, name: str, ranks: tuple[int, ...] = (2,)) -> Array:
 def _checked(value: Any, name: str, ranks: tuple[int, ...]) -> np.ndarray:
     if np.ma.is_masked(value):
         raise ValueError(f"{name} has masked values. Fill them, for instance with {name}.filled(np.nan).")
-    array = check_array(value, ensure_all_finite=False, ensure_2d=ranks == (2,), input_name=name)
+    try:
+        array = check_array(value, ensure_all_finite=False, ensure_2d=ranks == (2,), input_name=name)
+    except ValueError as error:
+        if "string" not in str(error):
+            raise
+        cure = "Pass a DataFrame, whose columns may be text" if name == "X" else "For labels, use PBPClassifier"
+        raise ValueError(f"{name} holds strings, not numbers. {cure}.") from error
     if array.dtype == object:
         return np.asarray(array, np.float64)
     if array.dtype.kind not in "biuf":
@@ -67,6 +73,10 @@ def on_host(value: Any) -> Any:
     if isinstance(value, Tensor):
         return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
     return value.get() if is_cupy(value) else value
+
+
+def shape_of(value: Any) -> tuple[int, ...]:
+    return tuple(value.shape) if hasattr(value, "shape") else np.asarray(value).shape
 
 
 def device_of(table: Any) -> torch.device | None:

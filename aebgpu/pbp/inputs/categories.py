@@ -1,6 +1,7 @@
 """A column of categories: flags for the common ones, and for all of them the mean of their targets."""
 
 import dataclasses
+import datetime
 import math
 import re
 from collections import Counter, defaultdict
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor
 
 from aebgpu.kernels.caching import cached_property
-from aebgpu.pbp.inputs.frames import tidy
+from aebgpu.pbp.inputs.frames import Coded, Values, tidy
 from aebgpu.pbp.inputs.kinds import NUMBER_TYPES, Column, is_gap
 
 FOLDS = 5
@@ -26,26 +27,28 @@ _LEAST_ROWS_FOR_A_FLAG = 3
 _PRIOR_ROWS = 5  # a category's mean starts as this many rows at the overall one
 _SPECIAL = 2  # a gap and an unseen category come first in the tallies
 _WHOLE_NUMBER = re.compile(r"^(-?\d+)\.0$")
-
-
-class _Numbering(dict[Any, int]):
-    def __missing__(self, key: Any) -> int:
-        self[key] = len(self)
-        return self[key]
-
-
-def factorise(values: np.ndarray) -> tuple[np.ndarray, list[Any]]:
-    """For each value its place among the distinct ones, and those. It raises a TypeError for lists and the like."""
-    if values.dtype != object:
-        distinct, places = np.unique(values, return_inverse=True)
-        return places, list(distinct)
-    numbering = _Numbering()
-    return np.fromiter(map(numbering.__getitem__, values), np.int32, len(values)), list(numbering)
+_NUMERAL = re.compile(r"-?\d+(\.\d+)?|true|false", re.IGNORECASE)
+_NEVER_CATEGORIES = list, dict, set, np.ndarray, datetime.date, datetime.time, datetime.timedelta
+_CASE_ROWS = 10  # at least, in each of two letter cases, to tell them apart
+_CLEAR_DIFFERENCE = 20  # squared standard errors
 
 
 def spelling(value: Any) -> str:
     """One spelling for what libraries and exports respell: 3.0 is "3". A gap is empty."""
-    return "" if is_gap(value) else _WHOLE_NUMBER.sub(r"\1", tidy(str(value)))
+    if not isinstance(value, str):
+        value = "" if is_gap(value) else str(value.item() if isinstance(value, np.generic) else value)
+    text = tidy(value)
+    return _WHOLE_NUMBER.sub(r"\1", text) if text.endswith(".0") else text
+
+
+def counted(values: Coded, kept: np.ndarray | slice = slice(None)) -> Counter[str]:
+    """How many of the `kept` rows have each spelling. Gaps do not count."""
+    counts = Counter[str]()
+    rows = np.bincount(values.places[kept], minlength=len(values.distinct)).tolist()
+    for text, count in zip(map(spelling, values.distinct), rows, strict=True):
+        if text and count:
+            counts[text] += count
+    return counts
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,10 +68,8 @@ class Category(Column):
         cls, name: str, counts: Counter[str], keeps_case: bool, most_flags: int, growing: bool
     ) -> tuple[Self, bool]:
         """The column without tallies, and whether it needs them. If `growing`, it leaves room for more categories."""
-        merged = Counter[str]()
-        for each, count in counts.items():
-            merged[each if keeps_case else each.casefold()] += count
-        names = tuple(sorted(merged, key=lambda each: (-merged[each], each))[:MAX_CATEGORIES])
+        merged = _merged(counts, keeps_case)
+        names = _commonest(merged, MAX_CATEGORIES)
         flags = _FEW if growing else len(names)
         if len(names) > _FEW:
             flags = min(sum(count >= _LEAST_ROWS_FOR_A_FLAG for count in merged.values()), _MOST_FLAGS)
@@ -84,31 +85,45 @@ class Category(Column):
     def description(self) -> str:
         return f"category of {len(self.names):,} values"
 
-    def read(self, values: np.ndarray) -> np.ndarray:
-        if len(values) == 1 and type(values[0]) is str:
-            return np.array([self._number(values[0])], np.float32)
-        return self.numbered(*self._factorised(values))
+    def read(self, values: Values) -> np.ndarray:
+        return super().read(values).astype(np.float32)
 
-    def numbered(self, places: np.ndarray, distinct: list[Any]) -> np.ndarray:
-        """`read`, for what `factorise` made of the values."""
-        return np.array([self._number(value) for value in distinct], np.float32)[places]
+    def number(self, value: Any) -> float:
+        key = spelling(value) if self.keeps_case else spelling(value).casefold()
+        if key in self._places:
+            return self._places[key]
+        if not key:
+            return math.nan
+        if isinstance(value, _NEVER_CATEGORIES) or (isinstance(value, NUMBER_TYPES) and not self._may_be_numbers):
+            raise self._retyped(value)
+        return UNSEEN
 
     def derive(self, own: Tensor, folds: Tensor | None) -> list[Tensor]:
         """How far the category's means are to be trusted, and those means."""
         if not self.tallies.numel():
             return []
-        slots = _slots(own)
         if folds is None:
-            return list(_described(self.tallies.sum(0), slots).unbind(1))
-        return list(self._left_out_tables.to(own.device)[folds, slots].unbind(1))
+            return list(self._table.index_select(0, _slots(own)).unbind(1))
+        return list(self._left_out_tables.to(own.device)[folds, _slots(own)].unbind(1))
 
-    def grown(self, values: np.ndarray) -> Self:
-        """With the categories that are new among `values`."""
-        keys = dict.fromkeys(self._key(value) for value in self._factorised(values)[1] if self._number(value) == UNSEEN)
-        new = tuple(keys)[: MAX_CATEGORIES - len(self.names)]
-        if not new or (len(self.names) >= self.flags and not self.tallies.numel()):
+    def unseen(self, values: Coded) -> Counter[str]:
+        """`counted`, for the categories that are new."""
+        counts = counted(values, self.read(values) == UNSEEN)
+        is_text = all(isinstance(value, str) or is_gap(value) for value in values.distinct)
+        if not (self.names or is_text or values.is_declared):
+            raise ValueError(
+                f"Column {self.name!r} had no value and no type in the first call, and was taken for text. "
+                "Start again with the column's type set, as by astype(float)."
+            )
+        return counts
+
+    def grown(self, unseen: Counter[str]) -> Self:
+        """With those categories too, if it has flags to spare or keeps tallies."""
+        new = _commonest(_merged(unseen, self.keeps_case), MAX_CATEGORIES - len(self.names))
+        keeps_tallies = self.tallies.numel() > 0
+        if not new or not (keeps_tallies or len(self.names) < self.flags):
             return self
-        tallies = torch.nn.functional.pad(self.tallies, (0, 0, 0, len(new))) if self.tallies.numel() else self.tallies
+        tallies = torch.nn.functional.pad(self.tallies, (0, 0, 0, len(new))) if keeps_tallies else self.tallies
         return dataclasses.replace(self, names=self.names + new, tallies=tallies)
 
     def tally(self, own: np.ndarray, terms: np.ndarray, folds: np.ndarray, fold_count: int) -> Tensor:
@@ -119,63 +134,66 @@ class Category(Column):
         return torch.from_numpy(np.stack(sums, -1)).view(fold_count, size, -1)
 
     @cached_property
+    def _table(self) -> Tensor:
+        return _described(self.tallies.sum(0))
+
+    @cached_property
     def _left_out_tables(self) -> Tensor:
-        tallies = self.tallies.cpu()
-        every_slot = torch.arange(tallies.shape[1])
-        return torch.stack([_described(tallies.sum(0) - fold, every_slot) for fold in tallies])
+        return _described(self.tallies.sum(0) - self.tallies)
 
     @cached_property
     def _places(self) -> dict[str, int]:
         return {name: place for place, name in enumerate(self.names)}
 
-    def _key(self, value: Any) -> str:
-        return spelling(value) if self.keeps_case else spelling(value).casefold()
-
-    def _number(self, value: Any) -> float:
-        key = self._key(value)
-        if key in self._places or not key:
-            return self._places.get(key, math.nan)
-        is_numbered = self.names[0].lstrip("-").replace(".", "", 1).isdigit() if self.names else True
-        if not (isinstance(value, str) or (is_numbered and isinstance(value, NUMBER_TYPES))):
-            raise self.retyped(value)
-        return UNSEEN
-
-    def _factorised(self, values: np.ndarray) -> tuple[np.ndarray, list[Any]]:
-        try:
-            return factorise(values)
-        except TypeError:
-            raise self.retyped("lists or the like") from None
+    @cached_property
+    def _may_be_numbers(self) -> bool:
+        return not self.names or any(map(_NUMERAL.fullmatch, self.names))
 
 
-def case_matters(spellings: list[str], places: np.ndarray, target: np.ndarray) -> bool:
+def case_matters(values: Coded, kept: np.ndarray | slice, counts: Counter[str], target: np.ndarray) -> bool:
     """Whether two common spellings that differ only in letter case go with clearly different targets."""
-    families = defaultdict(set)
-    for each in spellings:
-        families[each.casefold()].add(each)
-    if all(len(family) == 1 for family in families.values()):
+    families = defaultdict(list)
+    for text in _commonest(counts, len(counts)):
+        families[text.casefold()].append(text)
+    rivals = (family[:2] for family in families.values() if len(family) > 1)
+    pairs = [(usual, other) for usual, other in rivals if counts[other] >= max(counts[usual] / 4, _CASE_ROWS)]
+    if not pairs:
         return False
-    totals: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(2))
-    counts = np.bincount(places, minlength=len(spellings))
-    for each, *total in zip(spellings, counts, np.bincount(places, target, len(spellings)), strict=True):
-        totals[each] += total
-    for family in (family for family in families.values() if len(family) > 1):
-        (rows, total), (other_rows, other_total) = sorted((tuple(totals[each]) for each in family), reverse=True)[:2]
-        is_common = other_rows >= max(rows / 4, 10)
-        if is_common and (total / rows - other_total / other_rows) ** 2 > 20 * target.var() * (
-            1 / rows + 1 / other_rows
-        ):
-            return True
-    return False
+
+    totals: dict[str, float] = defaultdict(float)
+    sums = np.bincount(values.places[kept], target, len(values.distinct))
+    for value, total in zip(values.distinct, sums, strict=True):
+        totals[spelling(value)] += total
+    variance = target.var()
+
+    def differ(usual: str, other: str) -> bool:
+        difference = totals[usual] / counts[usual] - totals[other] / counts[other]
+        squared_error = variance * (1 / counts[usual] + 1 / counts[other])
+        return bool(difference**2 > _CLEAR_DIFFERENCE * squared_error > 0)
+
+    return any(differ(*pair) for pair in pairs)
+
+
+def _merged(counts: Counter[str], keeps_case: bool) -> Counter[str]:
+    merged = Counter[str]()
+    for text, count in counts.items():
+        merged[text if keeps_case else text.casefold()] += count
+    return merged
+
+
+def _commonest(counts: Counter[str], most: int) -> tuple[str, ...]:
+    """Ties go by the alphabet, so that neither the rows' order nor the library has a say."""
+    return tuple(sorted(sorted(counts), key=counts.__getitem__, reverse=True)[:most])
 
 
 def _slots(own: Tensor) -> Tensor:
     return torch.where(own.isnan(), -_SPECIAL, own).long() + _SPECIAL
 
 
-def _described(tallies: Tensor, slots: Tensor) -> Tensor:
+def _described(tallies: Tensor) -> Tensor:
     """n / (n + n₀), and (Σ y − n ȳ) / (n + n₀) for each summary y, where ȳ is its mean over all categories."""
-    overall = tallies.sum(0)
-    own = tallies.index_select(0, slots)
-    weight = own[:, :1]
-    excess = own[:, 1:] - weight * (overall[1:] / overall[0].clamp(min=1e-30))
-    return torch.cat([weight, excess], 1) / (weight + _PRIOR_ROWS)
+    weight = tallies[..., :1]
+    sums = tallies[..., 1:]
+    overall_mean = sums.sum(-2, keepdim=True) / weight.sum(-2, keepdim=True).clamp(min=1e-30)
+    excess = sums - weight * overall_mean
+    return torch.cat([weight, excess], -1) / (weight + _PRIOR_ROWS)

@@ -1,20 +1,23 @@
 """The caller's columns, and the features that they give: each column's own number, then those derived from it."""
 
 import dataclasses
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
+from scipy import sparse
 from torch import Tensor
 
 from aebgpu.kernels.caching import cached_property
 from aebgpu.pbp.inputs import arrays
 from aebgpu.pbp.inputs.arrays import Table
-from aebgpu.pbp.inputs.categories import Category
-from aebgpu.pbp.inputs.frames import Frame, is_frame, stacked
+from aebgpu.pbp.inputs.categories import UNSEEN, Category
+from aebgpu.pbp.inputs.frames import FEW_ROWS, Frame, Values, coded, is_frame, repeated_column, stacked
 from aebgpu.pbp.inputs.kinds import Column, LeftOut, Number
-from aebgpu.pbp.inputs.survey import Gather, Reader, agree
+from aebgpu.pbp.inputs.survey import Gather, Survey, agree
 
 _FLAGS_IN_ALL = 2048  # shared among the columns of categories
 _FEWEST_FLAGS = 8
@@ -43,24 +46,28 @@ class Columns:
         if not isinstance(source, Frame):
             return Learnt(cls(count, named=False), source, [])
         names = source.names or [f"x{position}" for position in range(count)]
-        readers = list[Reader]()
+        values = list[Values]()
 
-        def survey() -> list[Any]:
-            readers.extend(Reader(source, position, name, kept, target) for position, name in enumerate(names))
-            return [reader.survey for reader in readers]
+        def survey() -> list[Survey]:
+            if repeated := [name for name, times in Counter(names).items() if times > 1]:
+                raise repeated_column(repeated[0])
+            values.extend(map(source.values, range(count)))
+            may_count = source.names is not None and count > 1
+            return [Survey.of(name, each, kept, target, may_count) for name, each in zip(names, values, strict=True)]
 
-        surveys = [list(each) for each in zip(*gather(survey), strict=True)]
-        categories = sum(any(each.kind is Category for each in column) for column in surveys)
+        surveys = [list(of_ranks) for of_ranks in zip(*gather(survey), strict=True)]
+        categories = sum(any(each.kind is Category for each in of_ranks) for of_ranks in surveys)
         most_flags = max(_FLAGS_IN_ALL // max(categories, 1), _FEWEST_FLAGS)
-        agreed = [agree(name, column, most_flags, growing) for name, column in zip(names, surveys, strict=True)]
-        used = [
-            (reader, *each) for reader, each in zip(readers, agreed, strict=True) if not isinstance(each[0], LeftOut)
-        ]
-        if not used:
-            raise ValueError(f"X has no column to predict from. {names[0]!r} is {agreed[0][0].description}.")
-        columns = cls(count, source.names is not None, tuple(column for column, _ in agreed))
-        table = stacked([reader.read(column) for reader, column, _ in used])
-        return Learnt(columns, table, [place for place, (*_, is_tallied) in enumerate(used) if is_tallied])
+        agreed = [agree(name, of_ranks, most_flags, growing) for name, of_ranks in zip(names, surveys, strict=True)]
+        typed, is_tallied = zip(*agreed, strict=True)
+        columns = cls(count, source.names is not None, typed)
+        if not columns.used:
+            raise ValueError(f"X has no column to predict from. {names[0]!r} is {typed[0].description}.")
+
+        own = list[np.ndarray]()
+        gather(lambda: own.extend(typed[position].read(values[position]) for position in columns._positions))
+        tallied = [place for place, position in enumerate(columns._positions) if is_tallied[position]]
+        return Learnt(columns, stacked(own), tallied)
 
     @property
     def names(self) -> list[str]:
@@ -87,26 +94,25 @@ class Columns:
         return [*self._positions, *derived] if self.typed else self._positions
 
     def source(self, X: Any) -> Frame | Table:
-        """`X` in a form that `read` takes. An array serves only if the model's columns were numbers."""
+        """`X` in a form that `read` takes."""
         if is_frame(X):
-            return Frame(X)
-        if self.all_numbers or isinstance(X, Tensor) or arrays.is_cupy(X):
+            return Frame.of(X)
+        is_plain = self.all_numbers and len(self._positions) == self.count
+        if is_plain or isinstance(X, Tensor) or arrays.is_cupy(X) or sparse.issparse(X):
             return arrays.as_table(X)
-        cells = np.asarray(X, object)
-        if cells.ndim != 2:
-            raise ValueError(f"X has shape {cells.shape}, but needs 2 dimensions. Pass a DataFrame.")
-        return Frame(cells)
+        return Frame.of(np.asarray(X) if isinstance(X, np.ndarray) else np.asarray(X, object))
 
     def read(self, source: Frame | Table) -> Table:
         """The own numbers of the used columns."""
-        if isinstance(source, Frame):
-            columns = self.used or [Number(name) for name in self.names]
-            positions = self._positions_in(source)
-            return stacked([column.read(source.values(at)) for column, at in zip(columns, positions, strict=True)])
-        self._check_width(source)
-        if not self.all_numbers:
-            raise ValueError("The model was fitted on columns that are not all numbers. Pass a DataFrame.")
-        return source if len(self._positions) == self.count else source[:, self._positions]
+        if not isinstance(source, Frame):
+            self._check_width(source)
+            if not self.all_numbers:
+                raise ValueError("The model was fitted on columns that are not all numbers. Pass a DataFrame.")
+            return source if len(self._positions) == self.count else source[:, self._positions]
+        placed = list(zip(self._readers, self._positions_in(source), strict=True))
+        if source.shape[0] <= FEW_ROWS:
+            return np.array([[column.number(row[at]) for column, at in placed] for row in source.cells()], np.float64)
+        return stacked([column.read(source.values(at)) for column, at in placed])
 
     def features(self, own: Tensor, folds: Tensor | None = None) -> Tensor:
         """(rows, features) from the own numbers. Training rows give their `folds`."""
@@ -116,27 +122,36 @@ class Columns:
         derived = [feature for place in self._deriving for feature in self.used[place].derive(own[:, place], folds)]
         return torch.cat([own, torch.stack(derived, 1)], 1)
 
-    def grown(self, source: Frame | Table) -> Self:
-        """With the categories that are new in `source`."""
-        if self.all_numbers or not isinstance(source, Frame):
+    def grown(self, source: Frame | Table, gather: Gather) -> Self:
+        """With the categories that are new in any rank's `source`."""
+        categories = {place: column for place, column in enumerate(self.used) if isinstance(column, Category)}
+        if not categories:
             return self
-        columns = zip(self.used, self._positions_in(source), strict=True)
-        return self.with_used(
-            [column.grown(source.values(at)) if isinstance(column, Category) else column for column, at in columns]
-        )
 
-    def with_used(self, used: list[Column]) -> Self:
-        typed = list(self.typed)
-        for position, column in zip(self._positions, used, strict=True):
-            typed[position] = column
-        return dataclasses.replace(self, typed=tuple(typed))
+        def unseen() -> dict[int, Counter[str]]:
+            table = self.read(source)  # which refuses anything but a frame
+            assert isinstance(source, Frame)
+            positions = self._positions_in(source)
+            return {
+                place: column.unseen(coded(source.values(positions[place])))
+                for place, column in categories.items()
+                if (table[:, place] == UNSEEN).any()
+            }
+
+        used = list(self.used)
+        of_ranks = gather(unseen)
+        places = {place for own in of_ranks for place in own}
+        for place in places:
+            counts = sum((own[place] for own in of_ranks if place in own), Counter[str]())
+            used[place] = categories[place].grown(counts)
+        return self._with_used(used) if places else self
 
     def with_tallies(self, tallies: dict[int, Tensor]) -> Self:
         """`tallies` is by place among the used columns."""
         used: list[Any] = list(self.used)
         for place, tally in tallies.items():
             used[place] = dataclasses.replace(used[place], tallies=tally)
-        return self.with_used(used) if tallies else self
+        return self._with_used(used) if tallies else self
 
     @property
     def tallies(self) -> dict[int, Tensor]:
@@ -147,6 +162,20 @@ class Columns:
         """For a message about one of the used columns."""
         return f"column {self.used[place].name!r}" if self.named else f"column {self._positions[place]}"
 
+    def _with_used(self, used: list[Column]) -> Self:
+        typed = list(self.typed)
+        for position, column in zip(self._positions, used, strict=True):
+            typed[position] = column
+        return dataclasses.replace(self, typed=tuple(typed))
+
+    @cached_property
+    def _readers(self) -> Sequence[Column]:
+        return self.used or [Number(name) for name in self.names]
+
+    @cached_property
+    def _used_names(self) -> list[str]:
+        return [column.name for column in self.used]
+
     @cached_property
     def _positions(self) -> list[int]:
         used = [position for position, column in enumerate(self.typed) if not isinstance(column, LeftOut)]
@@ -156,9 +185,9 @@ class Columns:
     def _deriving(self) -> list[int]:
         return [place for place, column in enumerate(self.used) if len(column.levels) > 1]
 
-    def _positions_in(self, frame: Frame) -> list[int]:
+    def _positions_in(self, frame: Frame) -> Sequence[int]:
         if self.named and frame.names:
-            return frame.positions([column.name for column in self.used])
+            return frame.positions(self._used_names)
         self._check_width(frame)
         return self._positions
 
@@ -170,4 +199,4 @@ class Columns:
 
 
 def training_source(X: Any) -> Frame | Table:
-    return Frame(X) if is_frame(X) else arrays.as_table(X)
+    return Frame.of(X) if is_frame(X) else arrays.as_table(X)

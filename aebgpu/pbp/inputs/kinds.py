@@ -4,7 +4,6 @@ import datetime
 import decimal
 import math
 import numbers
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -12,15 +11,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from aebgpu.pbp.inputs.frames import Values, coded
+
 NUMBER_TYPES = numbers.Real, decimal.Decimal, np.bool_
-_DAY = np.timedelta64(1, "D")
-_SECOND = np.timedelta64(1, "s")
+_SECONDS_IN_DAY = 86_400
 _DAYS_IN_YEAR = 365.2425
-_COMMON_NUMBER_TYPES = frozenset({float, int, bool})
+_FIRST_WEEKDAY = 3  # 1970 began on a Thursday, and Monday is 0
+_ORIGIN = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)
 
 
 def is_gap(value: Any) -> bool:
-    """None, NaN, NaT and pandas' NA, which refuses to say whether it equals itself."""
+    """None, NaN, NaT, blank text, and pandas' NA, which refuses to say whether it equals itself."""
+    if isinstance(value, str):
+        return not value.strip()
     if value is None or type(value).__name__ == "NAType":
         return True
     return not isinstance(value, np.ndarray) and bool(value != value)
@@ -42,32 +45,32 @@ class Column:
     def description(self) -> str:
         return self.kind
 
-    def read(self, values: np.ndarray) -> np.ndarray:
-        """One number for each value, and NaN for a gap."""
-        raise NotImplementedError
+    def read(self, values: Values) -> np.ndarray:
+        """`number` of each of the values."""
+        places, distinct, _ = coded(values)
+        return np.fromiter(map(self.number, distinct), np.float64, len(distinct))[places]
+
+    def number(self, value: Any) -> float:
+        """NaN for a gap."""
+        if is_gap(value):
+            return math.nan
+        try:
+            return self._converted(value)
+        except (TypeError, ValueError, OverflowError):
+            raise self._retyped(value) from None
 
     def derive(self, own: Tensor, folds: Tensor | None) -> list[Tensor]:
         """Further features (rows,) from the column's `own` numbers, in torch so that they can be exported."""
         return []
 
-    def retyped(self, found: Any) -> ValueError:
+    def _converted(self, value: Any) -> float:
+        """It raises a TypeError or a ValueError for a value of another kind."""
+        raise NotImplementedError
+
+    def _retyped(self, value: Any) -> ValueError:
         return ValueError(
-            f"Column {self.name!r} was fitted as a {self.kind}, but now holds {found!r:.60}. Convert it back."
+            f"Column {self.name!r} is read as a {self.kind}, but holds {value!r:.60}. Convert that, or make it a gap."
         )
-
-    def _one_by_one(self, values: np.ndarray, types: Any, convert: Callable[[Any], float]) -> np.ndarray:
-        """`read` for objects, and for an array of another type, which must hold only gaps."""
-        if values.dtype.kind in "mM":
-            values = values.astype(f"{values.dtype.char}8[us]")  # whose list holds Python's own types, and None
-
-        def number(value: Any) -> float:
-            if is_gap(value):
-                return math.nan
-            if not isinstance(value, types):
-                raise self.retyped(value)
-            return convert(value)
-
-        return np.fromiter(map(number, values.tolist()), np.float64, len(values))
 
 
 @dataclass(frozen=True)
@@ -87,12 +90,18 @@ class Number(Column):
 
     kind: ClassVar[str] = "number"
 
-    def read(self, values: np.ndarray) -> np.ndarray:
-        if values.dtype.kind in "biuf":
+    def read(self, values: Values) -> np.ndarray:
+        if isinstance(values, np.ndarray) and values.dtype.kind in "biuf":
             return values
-        if values.dtype == object and _COMMON_NUMBER_TYPES.issuperset(map(type, values)):
-            return values.astype(np.float64)
-        return self._one_by_one(values, NUMBER_TYPES, float)
+        return super().read(values)
+
+    def number(self, value: Any) -> float:
+        return float(value) if isinstance(value, float | np.integer) else super().number(value)
+
+    def _converted(self, value: Any) -> float:
+        if not isinstance(value, NUMBER_TYPES):
+            raise TypeError
+        return float(value)
 
 
 @dataclass(frozen=True)
@@ -101,10 +110,15 @@ class Duration(Column):
 
     kind: ClassVar[str] = "duration"
 
-    def read(self, values: np.ndarray) -> np.ndarray:
-        if values.dtype.kind == "m":
-            return values / _SECOND
-        return self._one_by_one(values, datetime.timedelta, lambda value: value.total_seconds())
+    def read(self, values: Values) -> np.ndarray:
+        if isinstance(values, np.ndarray) and values.dtype.kind == "m":
+            return values / np.timedelta64(1, "s")
+        return super().read(values)
+
+    def _converted(self, value: Any) -> float:
+        if not isinstance(value, datetime.timedelta):
+            raise TypeError
+        return value.total_seconds()
 
 
 @dataclass(frozen=True)
@@ -117,11 +131,14 @@ class TimeOfDay(Column):
     def levels(self) -> list[range]:
         return [range(0)] * 3
 
-    def read(self, values: np.ndarray) -> np.ndarray:
-        return self._one_by_one(values, datetime.time, _share_of_day)
-
     def derive(self, own: Tensor, folds: Tensor | None) -> list[Tensor]:
-        return _cycle(own)[1:]
+        _, cosine, sine = _cycle(own)
+        return [cosine, sine]
+
+    def _converted(self, value: Any) -> float:
+        time = value if isinstance(value, datetime.time) else datetime.time.fromisoformat(_padded_hour(value))
+        seconds = 3600 * time.hour + 60 * time.minute + time.second + time.microsecond / 1e6
+        return seconds / _SECONDS_IN_DAY
 
 
 @dataclass(frozen=True)
@@ -138,27 +155,27 @@ class Date(Column):
         by_cycle = ([range(7)] if cycle == "week" else [range(0)] * 3 for cycle in self.cycles)
         return [range(0), *(levels for cycle in by_cycle for levels in cycle)]
 
-    def read(self, values: np.ndarray) -> np.ndarray:
-        if values.dtype.kind == "M":
-            return (values.astype("M8[us]") - np.datetime64(0, "us")) / _DAY
-        return self._one_by_one(values, (datetime.date, str), self._days)
+    def read(self, values: Values) -> np.ndarray:
+        if isinstance(values, np.ndarray) and values.dtype.kind == "M":
+            return (values.astype("M8[us]") - np.datetime64(0, "us")) / np.timedelta64(1, "D")
+        return super().read(values)
 
     def derive(self, own: Tensor, folds: Tensor | None) -> list[Tensor]:
         features = []
         for cycle in self.cycles:
             if cycle == "week":
-                features.append((own + 3 - 7 * ((own + 3) / 7).floor()).floor())  # Monday is 0
+                day = own.floor() + _FIRST_WEEKDAY
+                features.append(day - 7 * (day / 7).floor())
             else:
                 features += _cycle(own / _DAYS_IN_YEAR if cycle == "year" else own)
         return features
 
-    def _days(self, value: datetime.date | str) -> float:
-        try:
-            moment = datetime.datetime.fromisoformat(value.strip() if isinstance(value, str) else value.isoformat())
-        except ValueError:
-            raise self.retyped(value) from None
-        since = moment.replace(tzinfo=moment.tzinfo or datetime.UTC) - datetime.datetime.fromtimestamp(0, datetime.UTC)
-        return since / datetime.timedelta(days=1)
+    def _converted(self, value: Any) -> float:
+        text = value.isoformat() if isinstance(value, datetime.date) else str.strip(value)
+        moment = datetime.datetime.fromisoformat(text)
+        if moment.tzinfo is None:
+            moment = moment.replace(tzinfo=datetime.UTC)
+        return (moment - _ORIGIN) / datetime.timedelta(days=1)
 
 
 def cycles_within(span: float, has_times: bool) -> tuple[str, ...]:
@@ -167,8 +184,9 @@ def cycles_within(span: float, has_times: bool) -> tuple[str, ...]:
     return tuple(cycle for cycle, is_wanted in wanted.items() if is_wanted)
 
 
-def _share_of_day(time: datetime.time) -> float:
-    return (3600 * time.hour + 60 * time.minute + time.second + time.microsecond / 1e6) / 86_400
+def _padded_hour(text: str) -> str:
+    hour, rest = str.strip(text).split(":", 1)
+    return f"{hour:0>2}:{rest}"
 
 
 def _cycle(turns: Tensor) -> list[Tensor]:

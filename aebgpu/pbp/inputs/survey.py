@@ -4,12 +4,13 @@ import datetime
 import re
 from collections import Counter
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
-from aebgpu.pbp.inputs.categories import Category, case_matters, factorise, spelling
-from aebgpu.pbp.inputs.frames import Frame
+from aebgpu.pbp.inputs.categories import Category, case_matters, counted
+from aebgpu.pbp.inputs.frames import Coded, Values
 from aebgpu.pbp.inputs.kinds import (
     NUMBER_TYPES,
     Column,
@@ -26,8 +27,13 @@ Gather = Callable[[Callable[[], Any]], list[Any]]
 """Gives every rank's result of a call."""
 
 _FEWEST_IDENTIFIERS = 20  # distinct values; fewer are no evidence
-_ISO_DATE = re.compile(r"\s*\d{4}-\d\d-\d\d([ T]\d\d:\d\d[\d:.+\-Z]*)?\s*")
-_OTHER_DATE = re.compile(r"\s*(\d{4}([/.])\d\d?\2\d\d?|\d\d?([-/. ])(\d\d?|[A-Za-z]{3})\3\d{4})([ T]\d.*)?")
+_IDENTIFIER_SHARE = 0.9  # of the rows have a text of their own
+_MOST_TEXTS_TRIED = 500
+_ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d([ T]\d\d:\d\d[\d:.+\-Z]*)?")
+_OTHER_DATE = re.compile(r"(\d{4}([-/.])\d\d?\2\d\d?|\d\d?([-/. ])(\d\d?|[A-Za-z]{3,9})\3\d{4})([ T]\d.*)?")
+_SHORT_DATE = re.compile(r"(\d\d?/\d\d?/\d\d|\d\d?-[A-Za-z]{3}-\d\d|[A-Za-z]{3,9}\.? \d\d?, \d{4})( \d.*)?")
+_TIME = re.compile(r"([01]?\d|2[0-3]):[0-5]\d(:[0-5]\d(\.\d+)?)?")
+_FRACTION = re.compile(r"[-+$€£ ]*\d[\d,]*\.\d+ ?[%€]?")
 _IDENTIFIER_NAME = re.compile(r"(^|[\W_])(?i:id|idx|index|key|row(name)?s?|unnamed: 0)$|[a-z]I[dD]$")
 _TIME_NAME = re.compile(r"^t$|time|year|month|week|day|hour|minute|second|step|epoch|period|age|date", re.IGNORECASE)
 _KINDS_OF_DTYPE: dict[str, type[Column]] = {"M": Date, "m": Duration, **dict.fromkeys("biuf", Number)}
@@ -40,104 +46,56 @@ _KINDS_OF_TYPE: dict[type[Column], Any] = {
 }
 
 
-class Survey(NamedTuple):
+@dataclass(frozen=True)
+class Survey:
     """What one rank sees in a column."""
 
     kind: type[Column] | None
-    """None if it is empty."""
+    """None if it has neither a value nor a type."""
+    is_empty: bool = False
     is_identifier: bool = False
-    counts: Counter[str] = Counter()  # noqa: RUF012
+    counts: Counter[str] = field(default_factory=Counter)
     keeps_case: bool = False
     days: tuple[float, ...] = ()
     """The first and the last."""
     has_times: bool = False
 
-
-class Reader:
-    """One column of the training frame, which is looked at once and then read."""
-
-    def __init__(self, frame: Frame, position: int, name: str, kept: np.ndarray | slice, target: np.ndarray) -> None:
-        self._name = name
-        self._values = frame.typed_values(position)
-        self._factorised: tuple[np.ndarray, list[Any]] | None = None
-        is_declared = frame.is_declared_category(position)
-        kind = _KINDS_OF_DTYPE.get(self._values.dtype.kind)
-        if kind is None or is_declared:
-            kind = self._kind_of_objects(is_declared)
-
-        self.survey = Survey(kind)
-        if kind is Category:
-            self.survey = self._survey_categories(kept, target, is_declared)
-            self._values = self._values[:0]
-        elif kind is Date:
-            days = self.read(Date(name))[kept]
+    @classmethod
+    def of(cls, name: str, values: Values, kept: np.ndarray | slice, target: np.ndarray, may_count: bool) -> "Survey":
+        """From the `kept` rows, which have the values `target`. Only a column that `may_count` can be a counter."""
+        kind = _kind_of_objects(name, values) if isinstance(values, Coded) else _KINDS_OF_DTYPE[values.dtype.kind]
+        if kind is Date:
+            days = Date(name).read(values)[kept]
             days = days[~np.isnan(days)]
-            self.survey = Survey(Date, days=(days.min(), days.max()) if len(days) else (), has_times=(days % 1).any())
-        elif self._values.dtype.kind in "iu" and frame.names and frame.shape[1] > 1:
-            self.survey = Survey(Number, is_identifier=_is_numeric_identifier(name, self._values[kept]))
+            ends = (days.min(), days.max()) if len(days) else ()
+            return cls(Date, is_empty=not ends, days=ends, has_times=bool((days % 1).any()))
+        if isinstance(values, Coded):
+            return cls._of_categories(values, kept, target) if kind is Category else cls(kind, is_empty=kind is None)
+        if values.dtype.kind in "iu":
+            return cls(kind, is_identifier=may_count and _is_numeric_identifier(name, values[kept]))
+        return cls(kind, is_empty=bool(np.isnan(values[0]) and np.isnan(values).all()))
 
-    def read(self, column: Column) -> np.ndarray:
-        if self._factorised is None:
-            return column.read(self._values)
-        places, distinct = self._factorised
-        if isinstance(column, Category):
-            return column.numbered(places, distinct)
-        return column.read(np.fromiter(distinct, object, len(distinct)))[places]
-
-    def _kind_of_objects(self, is_declared: bool) -> type[Column] | None:
-        try:
-            self._factorised = factorise(self._values)
-        except TypeError:
-            raise ValueError(
-                f"Column {self._name!r} holds lists or the like. Give each of their parts a column, or drop it."
-            ) from None
-        present = [value for value in self._factorised[1] if not is_gap(value)]
-        if not present:
-            return None
-        types = set(map(type, present))
-        kinds = (kind for kind, wanted in _KINDS_OF_TYPE.items() if all(issubclass(each, wanted) for each in types))
-        kind = next(kinds, None)
-        if kind is Category and all(map(_ISO_DATE.fullmatch, present)):
-            return Date
-        if is_declared:
-            return Date if kind is Date else Category
-        if kind is None:
-            raise ValueError(
-                f"Column {self._name!r} holds objects of the types {sorted(each.__name__ for each in types)}. "
-                "Convert it to numbers, text, dates, times or durations, or drop it."
-            )
-        if kind is Category and all(map(_OTHER_DATE.fullmatch, present)):
-            raise ValueError(
-                f"Column {self._name!r} holds dates as text, such as {present[0]!r}. Convert it with the right format, "
-                "for instance by pandas.to_datetime."
-            )
-        return kind
-
-    def _survey_categories(self, kept: np.ndarray | slice, target: np.ndarray, is_declared: bool) -> Survey:
-        assert self._factorised is not None
-        places, distinct = self._factorised
-        spellings = [spelling(value) for value in distinct]
-        counts = Counter[str]()
-        for each, count in zip(spellings, np.bincount(places[kept], minlength=len(distinct)).tolist(), strict=True):
-            if each and count:
-                counts[each] += count
-        is_identifier = not is_declared and len(counts) > max(0.9 * counts.total(), _FEWEST_IDENTIFIERS)
-        keeps_case = not is_identifier and case_matters(spellings, places[kept], target)
-        return Survey(Category, is_identifier, counts, keeps_case)
+    @classmethod
+    def _of_categories(cls, values: Coded, kept: np.ndarray | slice, target: np.ndarray) -> "Survey":
+        counts = counted(values, kept)
+        is_varied = len(counts) > max(_IDENTIFIER_SHARE * counts.total(), _FEWEST_IDENTIFIERS)
+        is_identifier = is_varied and not values.is_declared
+        keeps_case = not is_identifier and case_matters(values, kept, counts, target)
+        return cls(Category, is_identifier=is_identifier, counts=counts, keeps_case=keeps_case)
 
 
 def agree(name: str, surveys: list[Survey], most_flags: int, growing: bool) -> tuple[Column, bool]:
     """The column that the ranks' surveys describe, and whether it keeps tallies of the targets."""
-    kinds = {survey.kind for survey in surveys} - {None}
-    if len(kinds) > 1:
+    surveys = [survey for survey in surveys if not survey.is_empty] or surveys[:1]
+    kind = surveys[0].kind
+    if any(survey.kind is not kind for survey in surveys):
         raise ValueError(f"The ranks disagree on the type of column {name!r}. Convert it to one type on all of them.")
-    kind = kinds.pop() if kinds else Category if growing else None
-    if kind is None:
+    if kind is None and not growing:
         return LeftOut(name, "it is empty"), False
     if all(survey.is_identifier for survey in surveys) and not (growing and kind is Category):
         cure = "Declare it a category" if kind is Category else "Convert it to floats"
         return LeftOut(name, f"an identifier. {cure} to keep it"), False
-    if kind is Category:
+    if kind is None or kind is Category:
         counts = sum((survey.counts for survey in surveys), Counter[str]())
         return Category.learn(name, counts, any(survey.keeps_case for survey in surveys), most_flags, growing)
     if kind is Date:
@@ -147,11 +105,58 @@ def agree(name: str, surveys: list[Survey], most_flags: int, growing: bool) -> t
     return kind(name), False
 
 
+def _kind_of_objects(name: str, values: Coded) -> type[Column] | None:
+    present = [value for value in values.distinct if not is_gap(value)]
+    if not present:
+        return None
+    types = set(map(type, present))
+    kinds = (kind for kind, wanted in _KINDS_OF_TYPE.items() if all(issubclass(each, wanted) for each in types))
+    kind = next(kinds, None)
+    if kind is Category:
+        return _kind_of_texts(name, present, values.is_declared)
+    if values.is_declared and kind in (Number, None):
+        return Category
+    if kind is None:
+        raise ValueError(
+            f"Column {name!r} holds objects of the types {sorted(each.__name__ for each in types)}. "
+            "Convert it to numbers, text, dates, times or durations, or drop it."
+        )
+    return kind
+
+
+def _kind_of_texts(name: str, distinct: list[str], is_declared: bool) -> type[Column]:
+    """That of most of them, so that a stray cell is an error instead of making categories of the others."""
+    some = [text.strip() for text in sorted(distinct)[:: len(distinct) // _MOST_TEXTS_TRIED + 1]]
+
+    def usual_example(pattern: re.Pattern[str]) -> str | None:
+        matches = list(filter(pattern.fullmatch, some))
+        return matches[0] if 2 * len(matches) > len(some) else None
+
+    if usual_example(_ISO_DATE):
+        return Date
+    if is_declared:
+        return Category
+    if usual_example(_TIME):
+        return TimeOfDay
+    if example := usual_example(_OTHER_DATE) or usual_example(_SHORT_DATE):
+        raise ValueError(
+            f"Column {name!r} holds dates as text, such as {example!r}. Convert it with the right format, "
+            "for instance by pandas.to_datetime. If they are no dates, declare it a category."
+        )
+    if len(distinct) > _FEWEST_IDENTIFIERS and (example := usual_example(_FRACTION)):
+        raise ValueError(
+            f"Column {name!r} holds numbers as text, such as {example!r}. Convert it, for instance by "
+            "pandas.to_numeric, or declare it a category."
+        )
+    return Category
+
+
 def _is_numeric_identifier(name: str, values: np.ndarray) -> bool:
     """Distinct integers that are named like an identifier, or that count the rows and are not named like a time."""
     if len(values) < _FEWEST_IDENTIFIERS:
         return False
-    is_counter = int(values.max()) - int(values.min()) < 2 * len(values) and not _TIME_NAME.search(name)
+    span = int(values.max()) - int(values.min())
+    is_counter = span < 2 * len(values) and not _TIME_NAME.search(name)
     if not (is_counter or _IDENTIFIER_NAME.search(name)):
         return False
-    return all(len(np.unique(part)) == len(part) for part in (values[:1000], values))
+    return all(len(np.unique(part)) == len(part) for part in (values[:1000], values))  # most fail early

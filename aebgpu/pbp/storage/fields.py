@@ -1,6 +1,6 @@
 """The map between a model and the fields of format version 2. To rename an attribute, map its field to it."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -19,6 +19,7 @@ from aebgpu.pbp.networks.head import Features, Head, Posterior
 from aebgpu.pbp.networks.view import View
 
 Fields = dict[str, Any]
+Defined = TypeVar("Defined")
 
 Names = dict[str, str]
 """For each of a record's fields in the file, the attribute that holds it."""
@@ -50,7 +51,6 @@ _COLUMNS: dict[type[Column], Names] = {
 
 def of_model(model: Model) -> Fields:
     ensemble = model.ensemble
-    head = ensemble.head
     return {
         "columns": {
             "count": model.columns.count,
@@ -64,13 +64,7 @@ def of_model(model: Model) -> Fields:
             {"sizes": view.shape.sizes, "share": share} | _named(view, _VIEW)
             for view, share in zip(ensemble.views, ensemble.shares, strict=True)
         ],
-        "head": head
-        and {
-            "share": ensemble.head_share,
-            "familiar": head.familiar,
-            "features": _named(head.features, _FEATURES),
-            "posterior": _named(head.posterior, _POSTERIOR),
-        },
+        "head": None if ensemble.head is None else _of_head(ensemble.head, ensemble.head_share),
         "likelihood": {"name": model.likelihood.name, "state": model.likelihood.state()},
         "seed": model.seed,
         "turns": model.turns,
@@ -80,32 +74,55 @@ def of_model(model: Model) -> Fields:
 
 
 def to_model(fields: Fields) -> Model:
-    likelihood = Likelihood.by_name[fields["likelihood"]["name"]].from_state(fields["likelihood"]["state"])
-    kinds = {kind.kind: kind for kind in _COLUMNS}
-    typed = []
-    for saved in fields["columns"]["typed"]:
-        kind = kinds[saved["kind"]]
-        typed.append(kind(**_attributes(saved, _COLUMNS[kind])))
-    columns = Columns(fields["columns"]["count"], fields["columns"]["named"], tuple(typed))
+    kind = defined(Likelihood.by_name, fields["likelihood"]["name"])
+    likelihood = kind.from_state(fields["likelihood"]["state"])
+    columns = _to_columns(fields["columns"])
     encoding = Encoding(**_attributes(fields["encoding"], _ENCODING))
-    scaling = Scaling(
-        encoding, **_attributes(fields["scaling"], _SCALING), seen=Moments(**_attributes(fields["seen"], _MOMENTS))
-    )
-
-    views = [View(Shape(tuple(each["sizes"]), likelihood.kind), **_attributes(each, _VIEW)) for each in fields["views"]]
-    ensemble = Ensemble(tuple(views), tuple(each["share"] for each in fields["views"]))
-    if saved := fields["head"]:
-        features = Features(**_attributes(saved["features"], _FEATURES))
-        head = Head.of(features, Posterior(**_attributes(saved["posterior"], _POSTERIOR)), saved["familiar"])
-        ensemble = Ensemble(ensemble.views, ensemble.shares, head, saved["share"])
-
+    seen = Moments(**_attributes(fields["seen"], _MOMENTS))
+    scaling = Scaling(encoding, seen=seen, **_attributes(fields["scaling"], _SCALING))
+    ensemble = _to_ensemble(fields["views"], fields["head"], likelihood)
     mass = Mass(**_attributes(fields["mass"], _MASS))
     watch = Watch(**_attributes(fields["watch"], _WATCH))
     model = Model(columns, scaling, ensemble, likelihood, fields["seed"], fields["turns"], mass, watch)
     _check_encoding(encoding, len(columns.levels))
-    for view in views:
+    for view in ensemble.views:
         _check_view(view, model)
     return model
+
+
+def defined(classes: dict[str, Defined], name: str) -> Defined:
+    """The class that a file names."""
+    if name not in classes:
+        raise ImportError(f"The model needs {name!r}. Import the module that defines it first, or upgrade aebgpu.")
+    return classes[name]
+
+
+def _of_head(head: Head, share: float) -> Fields:
+    return {
+        "share": share,
+        "familiar": head.familiar,
+        "features": _named(head.features, _FEATURES),
+        "posterior": _named(head.posterior, _POSTERIOR),
+    }
+
+
+def _to_columns(fields: Fields) -> Columns:
+    kinds = {kind.kind: kind for kind in _COLUMNS}
+    typed = []
+    for column in fields["typed"]:
+        kind = kinds[column["kind"]]
+        typed.append(kind(**_attributes(column, _COLUMNS[kind])))
+    return Columns(fields["count"], fields["named"], tuple(typed))
+
+
+def _to_ensemble(of_views: list[Fields], of_head: Fields | None, likelihood: Likelihood) -> Ensemble:
+    views = tuple(View(Shape(tuple(view["sizes"]), likelihood.kind), **_attributes(view, _VIEW)) for view in of_views)
+    shares = tuple(view["share"] for view in of_views)
+    if of_head is None:
+        return Ensemble(views, shares)
+    features = Features(**_attributes(of_head["features"], _FEATURES))
+    posterior = Posterior(**_attributes(of_head["posterior"], _POSTERIOR))
+    return Ensemble(views, shares, Head.of(features, posterior, of_head["familiar"]), of_head["share"])
 
 
 def _named(record: Any, names: Names) -> Fields:
@@ -133,10 +150,9 @@ def _check_encoding(encoding: Encoding, features: int) -> None:
         tents=(encoding.tents, 4, encoding.tent_ends[-1:].sum()),
     )
     tents = encoding.tent_ends.diff(prepend=torch.zeros(1, dtype=torch.int64))
-    is_within = ((encoding.source >= 0) & (encoding.source < features)).all() and (
-        (tents >= 0) & (tents < SEGMENTS)
-    ).all()
-    if not is_within or max(whitened, encoding.ranked) > plain:
+    are_features = (encoding.source >= 0) & (encoding.source < features)
+    are_counts = (tents >= 0) & (tents < SEGMENTS)
+    if not (are_features.all() and are_counts.all()) or max(whitened, encoding.ranked) > plain:
         raise ValueError("the encoding points outside the inputs")
 
 

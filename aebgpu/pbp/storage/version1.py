@@ -105,25 +105,23 @@ def _inputs(old: Fields, description: Fields, scale: float) -> Fields:
 
 def _table(description: Fields) -> Fields | None:
     table = description["annotations"].get("table")
-    return (
-        table
-        if isinstance(table, dict) and table.keys() == {"features", "targets", "n_columns", "has_header"}
-        else None
-    )
+    is_ours = isinstance(table, dict) and table.keys() == {"features", "targets", "n_columns", "has_header"}
+    return table if is_ours else None
 
 
 def _column(column: Fields) -> Fields:
     if column["categories"] is None:
         return {"kind": "number", "name": column["name"]}
     names = [name for name in column["categories"] if name]
-    tallies = torch.empty(0, 0, 0, dtype=torch.float64)
+    folded = [name.casefold() for name in names]
+    keeps_case = len(set(folded)) < len(names)
     return {
         "kind": "category",
         "name": column["name"],
-        "names": names,
+        "names": names if keeps_case else folded,
         "flags": len(names),
-        "keeps_case": True,
-        "tallies": tallies,
+        "keeps_case": keeps_case,
+        "tallies": torch.empty(0, 0, 0, dtype=torch.float64),
     }
 
 

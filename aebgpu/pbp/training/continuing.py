@@ -35,13 +35,13 @@ def continued(model: Model, given: Given, ranks: Ranks) -> tuple[Model, Data]:
     settings = given.settings
     _check_same_design(model, settings)
     rows = sum(ranks.gather(len(given.y)))
-    if not given.streaming and settings.ramps and 2 * model.scaling.rows <= min(rows, 2 * _SMALL_FIT):
+    is_alike = getattr(given.source, "names", None) == (model.columns.names if model.columns.named else None)
+    if not given.streaming and settings.ramps and is_alike and 2 * model.scaling.rows <= min(rows, 2 * _SMALL_FIT):
         ranks.attempt(lambda: model.columns.read(given.source))
         afresh, data = start(given, model.seed, ranks)  # a small fit's quantiles would cramp so many more rows
         return dataclasses.replace(afresh, turns=model.turns), data
 
-    grows = given.streaming and not ranks.distributed
-    columns = ranks.attempt(lambda: model.columns.grown(given.source)) if grows else model.columns
+    columns = model.columns.grown(given.source, ranks.gather_from)
     data, mass = training_data(given, ranks.attempt(lambda: columns.read(given.source)), ranks)
     if not given.streaming:
         columns = with_crossed_tallies(columns, list(columns.tallies), data, given.likelihood, mass, ranks)

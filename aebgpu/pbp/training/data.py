@@ -12,6 +12,12 @@ from aebgpu.pbp.inputs import arrays
 from aebgpu.pbp.inputs.arrays import CPU, Index, Table
 from aebgpu.pbp.model import Mass
 
+_DIGEST_NUMBERS = 2**19  # in a block. The checksum depends on it, so checkpoints do too
+
+
+class NoUsableRow(ValueError):
+    pass
+
 
 class Block(NamedTuple):
     own: Tensor
@@ -62,7 +68,9 @@ class Data:
     def digest(self) -> int:
         """A checksum of every row, by which a checkpoint knows its data."""
         checksum = 0
-        for own, y, weight, _ in self.blocks():
+        step = max(_DIGEST_NUMBERS // (self.table.shape[1] + self.y.shape[1]), 1)
+        for start in range(0, len(self), step):
+            own, y, weight, _ = self.read(slice(start, start + step))
             for part in (own, y) if weight is None else (own, y, weight):
                 checksum = zlib.crc32(part.double().contiguous().numpy().data, checksum)
         return checksum
@@ -70,6 +78,16 @@ class Data:
 
 def kept_rows(weight: np.ndarray | None) -> np.ndarray | slice:
     return slice(None) if weight is None or weight.all() else np.flatnonzero(weight)
+
+
+def usable_weights(weight: np.ndarray | None, is_usable: np.ndarray | None) -> np.ndarray | None:
+    """`weight`, with zeros for the rows that are not usable."""
+    if is_usable is None:
+        return weight
+    weight = is_usable * (1.0 if weight is None else weight)
+    if not weight.any():
+        raise NoUsableRow("Every row's target is a placeholder, or has a weight of zero.")
+    return weight
 
 
 def checked_weights(sample_weight: Any, rows: int) -> np.ndarray | None:

@@ -44,12 +44,11 @@ class Encoded:
     @classmethod
     def of(cls, block: Block, model: Model, fold_sizes: list[int]) -> "Encoded":
         inputs, _ = encode(model.columns.features(block.own, block.tally_folds), model.scaling.encoding)
-        weight = None
-        if block.weight is not None or model.mass.unit != 1:
-            weight = (torch.ones_like(block.y[:, 0]) if block.weight is None else block.weight) / model.mass.unit
-        return cls(
-            inputs, model.likelihood.targets(block.y).float(), None if weight is None else weight.float(), fold_sizes
-        )
+        targets = model.likelihood.targets(block.y).float()
+        if block.weight is None and model.mass.unit == 1:
+            return cls(inputs, targets, None, fold_sizes)
+        weight = torch.ones_like(block.y[:, 0]) if block.weight is None else block.weight
+        return cls(inputs, targets, (weight / model.mass.unit).float(), fold_sizes)
 
     @classmethod
     def joined(cls, parts: Sequence["Encoded"], fold_sizes: list[int]) -> "Encoded":
@@ -74,8 +73,8 @@ class Encoded:
     def folds(self, members: int) -> list[slice]:
         """Each member's."""
         ends = np.cumsum(self.fold_sizes).tolist()
-        folds = [slice(end - size, end) for size, end in zip(self.fold_sizes, ends, strict=True)]
-        return [folds[member % len(folds)] for member in range(members)]
+        spans = [slice(end - size, end) for size, end in zip(self.fold_sizes, ends, strict=True)]
+        return [spans[member % len(spans)] for member in range(members)]
 
     def rows(self, width: int, first: int, count: int, seed: int) -> Rows:
         """For a network that reads the first `width` inputs."""
@@ -97,8 +96,11 @@ class Chunk:
     def rows(self, width: int) -> list[Rows]:
         """Each member's: from the end of its fold, round to its start."""
         encoded = self.encoded
-        folds = zip(encoded.folds(len(self._seeds)), self._seeds, strict=True)
-        return [encoded.rows(width, fold.stop, len(encoded) - (fold.stop - fold.start), seed) for fold, seed in folds]
+        rows = []
+        for fold, seed in zip(encoded.folds(len(self._seeds)), self._seeds, strict=True):
+            count = len(encoded) - (fold.stop - fold.start)
+            rows.append(encoded.rows(width, fold.stop, count, seed))
+        return rows
 
 
 class Feed:
@@ -128,7 +130,7 @@ class Feed:
         streams = model.device.type == "cuda" and self.chunk_count > 1
         self._stream = side_stream(model.device, "feed") if streams else None
         self._resident: dict[int, Block] = {}
-        self._room = self._room_for_chunks() if streams and resident and arrays.device_of(data.table) is None else 0
+        self._room = self._room_for_chunks() if streams and resident else 0
 
     def chunks(self, turn: int) -> Iterator[Chunk]:
         """While each is in use, the next one is read."""
@@ -151,12 +153,16 @@ class Feed:
         first = self.first.encoded
         held = sum(first.fold_sizes)
         wanted = others // self._ranks.count
-        rest = slice(held, None, max(-(-(len(first) - held) // wanted), 1)) if wanted else slice(0)
+        rest = slice(0)
+        if wanted:
+            stride = math.ceil((len(first) - held) / wanted)
+            rest = slice(held, None, max(stride, 1))
         if not self._ranks.distributed:
             folded = first.part(slice(held), first.fold_sizes)
             return Encoded.joined([folded, first.part(rest)], first.fold_sizes) if wanted else folded
         spans = [*first.folds(len(first.fold_sizes)), rest]
-        by_span = list(zip(*self._ranks.gather([first.part(span).to(arrays.CPU) for span in spans]), strict=True))
+        by_rank = self._ranks.gather([first.part(span).to(arrays.CPU) for span in spans])
+        by_span = list(zip(*by_rank, strict=True))
         sizes = [sum(map(len, parts)) for parts in by_span[:-1]]
         return Encoded.joined([part for parts in by_span for part in parts], sizes).to(self._model.device)
 

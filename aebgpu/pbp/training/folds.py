@@ -9,7 +9,8 @@ import torch
 
 from aebgpu.ops.pbp.order import scramble
 from aebgpu.pbp.inputs import arrays
-from aebgpu.pbp.inputs.categories import factorise, spelling
+from aebgpu.pbp.inputs.categories import spelling
+from aebgpu.pbp.inputs.frames import coded
 from aebgpu.pbp.training.data import Data
 
 MAX_HELD_OUT = 2048
@@ -50,7 +51,7 @@ def units_of_groups(groups: Any, rows: int) -> np.ndarray:
     labels = np.asarray(arrays.on_host(groups))
     if labels.shape not in ((rows,), (rows, 1)):
         raise ValueError(f"groups has shape {labels.shape}, but X has {rows} rows. Give one group a row.")
-    places, distinct = factorise(labels.ravel())
+    places, distinct, _ = coded(labels.ravel())
     names = [spelling(label) for label in distinct]
     if "" in names:
         raise ValueError(f"groups has a gap in row {np.argmax(places == names.index(''))}. Give every row a group.")
