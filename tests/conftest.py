@@ -130,6 +130,13 @@ def poisoned_memory():
 
 
 @pytest.fixture
+def small_chunks(monkeypatch):
+    """A few thousand rows then train a chunk at a time."""
+    monkeypatch.setattr("aebgpu.pbp.training.feed.CHUNK_NUMBERS", 2**17)
+    monkeypatch.setattr("aebgpu.pbp.training.feed._RUN_NUMBERS", 32)
+
+
+@pytest.fixture
 def public_files():
     """The folder of public data that some checks read: `data/` is a data set cache, and `files/` has raw tables."""
     folder = os.environ.get("AEBGPU_TEST_FILES")

@@ -85,7 +85,7 @@ def test_auto_trains_on_the_cpu_after_one_warning_and_cuda_names_the_cure(machin
     x, y = load_diabetes(return_X_y=True)
 
     def predictions(device):
-        return PBPRegressor(device=device, n_epochs=1, random_state=0).fit(x, y).predict(x)
+        return PBPRegressor(5, device=device, n_epochs=1, n_estimators=1, random_state=0).fit(x, y).predict(x[:9])
 
     with pytest.warns(RuntimeWarning, match=f"running on the CPU.*{message}") as caught:
         results = [predictions("auto"), predictions("auto")]

@@ -6,10 +6,13 @@ import torch
 from aebgpu import nn
 from aebgpu.kernels.stack import HETEROSCEDASTIC, SOFTMAX, Shape
 from aebgpu.ops import trials
+from aebgpu.ops.pbp.encode import encode
 from aebgpu.ops.pbp.minibatch import minibatch
 from aebgpu.ops.pbp.predict import predict
+from aebgpu.pbp.records import map_tensors
 from tests.emulation import cards
 from tests.networks import problem
+from tests.ops import test_encode
 from tests.tritonaot import compile_launches
 
 EACH_CARD = pytest.mark.parametrize("card", cards.CARDS, ids=lambda card: card.name)
@@ -70,6 +73,18 @@ def test_wide_layers_share_their_kernels_too(compile_for):
 
 
 @EACH_CARD
+def test_tables_share_their_encoding_kernels(compile_for, card):
+    def call():
+        for rows, features, dtype in [(1, 1, torch.float32), (64, 16, torch.float32), (50, 90, torch.float64)]:
+            x, encoding = test_encode.problem(rows, features, dtype, test_encode.STYLES["all"])
+            encode(x.cuda(), map_tensors(encoding, torch.Tensor.cuda))
+
+    kernels = compile_for(card, call)
+    assert sorted(kernel.name for kernel in kernels) == ["_plain", "_plain", "_ramps", "_whiten"]
+    assert not spilling(kernels, 32)
+
+
+@EACH_CARD
 def test_a_large_layer_on_tensor_cores(compile_for, card):
     """Its means and variances end up in different layouts, which has aborted the compiler for sm_120."""
 
@@ -88,7 +103,7 @@ def test_the_other_operations(compile_for, card):
 
     def call():
         for operation in trials.OPERATIONS:
-            if operation.gpu_backend == "triton" and operation.name not in ("minibatch", "predict"):
+            if operation.gpu_backend == "triton" and operation.name not in ("minibatch", "predict", "encode"):
                 operation.trial(torch.device("cuda"), torch.float32)
 
     assert not spilling(compile_for(card, call), 256 if card in (cards.A100, cards.H100) else 896)

@@ -35,12 +35,13 @@ def test_the_modes_of_torch_change_nothing(problem, tmp_path, mode):
 
 
 def test_a_model_moves_to_a_device_once_and_pickles_without_the_copy(problem):
-    model, elsewhere = PBPRegressor(device="cpu", **QUICK).fit(*problem(30)), torch.device("meta")
-    before = pickle.dumps(model)
-    moved = model.posterior_.to(elsewhere)
-    assert moved.scaling.whitener.device == elsewhere
-    assert model.posterior_.to(elsewhere) is moved
-    assert len(pickle.dumps(model)) == len(before)
+    estimator = PBPRegressor(device="cpu", **QUICK).fit(*problem(30))
+    elsewhere = torch.device("meta")
+    before = pickle.dumps(estimator)
+    moved = estimator.model_.to(elsewhere)
+    assert moved.scaling.encoding.whitener.device == elsewhere
+    assert estimator.model_.to(elsewhere) is moved
+    assert len(pickle.dumps(estimator)) == len(before)
 
 
 def test_bfloat16_and_tensors_with_gradients(problem):
@@ -71,12 +72,13 @@ def test_labels_that_are_none(problem, labels, message):
         PBPClassifier(**QUICK).fit(problem(4)[0], labels)
 
 
-def test_a_gap_in_a_nullable_column_is_located(problem):
+def test_a_gap_in_a_nullable_column_is_one_in_an_array(problem):
     X, y = problem(30)
-    X = pd.DataFrame(X, index=range(100, 130)).astype({2: "Float64"})
-    X.iloc[7, 2] = pd.NA
-    with pytest.raises(ValueError, match="NaN in row 7, column 2"):
-        PBPRegressor(**QUICK).fit(X, y)
+    frame = pd.DataFrame(X.copy(), index=range(100, 130)).astype({2: "Float64"})
+    frame.iloc[7, 2] = pd.NA
+    X[7, 2] = np.nan
+    expected = PBPRegressor(**QUICK).fit(X, y).predict(X)
+    np.testing.assert_array_equal(PBPRegressor(**QUICK).fit(frame, y).predict(frame), expected)
 
 
 def test_values_whose_squares_do_not_fit_are_refused(problem):

@@ -8,8 +8,8 @@ from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
 
 from aebgpu import PBPRegressor
-from aebgpu.ops import backend
-from aebgpu.pbp import training
+from aebgpu.ops import backend, cost
+from aebgpu.pbp.training import cohort
 
 BOTH = pytest.mark.parametrize("make", [PBPRegressor, PBPRegressor.paper], ids=["default", "paper"])
 
@@ -64,7 +64,8 @@ def test_one_wild_target(make, problem, scores, rows):
     X, y = problem(rows)
     clean = scores(make(random_state=0).fit(X, y))
     y[17] += 1000 * y.std()
-    rmse, log_likelihood = scores(make(random_state=0).fit(X, y))
+    with pytest.warns(UserWarning, match="Left out 1 of .* row 17"):
+        rmse, log_likelihood = scores(make(random_state=0).fit(X, y))
     assert rmse < 1.3 * clean[0]
     assert log_likelihood > clean[1] - 0.5
 
@@ -130,7 +131,7 @@ def spoiled(array, place, value):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda X, y: (spoiled(X, (7, 2), np.nan), y), "X contains NaN in row 7, column 2"),
+        (lambda X, y: (spoiled(X, (7, 2), np.inf), y), "X contains infinity in row 7, column 2"),
         (lambda X, y: (torch.tensor(spoiled(X, (3, 0), -np.inf)), y), "X contains infinity in row 3, column 0"),
         (lambda X, y: (X, spoiled(y, 29, np.nan)), "y contains NaN in row 29"),
         (lambda X, y: (X * 1e200, y), "too large"),
@@ -164,7 +165,7 @@ def test_an_interruption_leaves_the_model(problem, monkeypatch, method):
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(training, "minibatch", interrupt)  # after the sweep has changed the weights
+    monkeypatch.setattr(cohort, "minibatch", interrupt)  # after the sweep has changed the weights
     with pytest.raises(KeyboardInterrupt):
         getattr(model, method)(X * 2, y)
     np.testing.assert_array_equal(model.predict(X, return_std=True), expected)
@@ -208,6 +209,7 @@ def test_cuda_that_cannot_run(problem, monkeypatch):
         model.fit(*problem(10))
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(cost, "gpu_is_quicker", lambda _work: True)
     monkeypatch.setattr(backend, "_LIBRARIES", {"cuda": "absent_cupy"})
     monkeypatch.setattr(backend, "missing_library", backend.missing_library.__wrapped__)
     with pytest.raises(RuntimeError, match="pip install cupy-cuda"):

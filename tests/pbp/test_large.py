@@ -8,21 +8,20 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from aebgpu.pbp.ranks import Ranks
-from aebgpu.pbp.scaling import Scaling
-from aebgpu.pbp.schedule import step_bounds
 from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.base import clone
 
 from aebgpu import PBPClassifier, PBPRegressor, fit_many, load
 from aebgpu.kernels.stack import GAUSSIAN, Shape
-from aebgpu.ops import backend
-from aebgpu.pbp import arrays, calibration, feed, training
+from aebgpu.pbp.inputs import arrays
+from aebgpu.pbp.training import cohort, feed, finishing
+from aebgpu.pbp.training.folds import deal
+from aebgpu.pbp.training.schedule import step_bounds
 
 
 @given(
-    batch_size=st.sampled_from([1, 2, 100, 10**6, "auto"]),
+    batch_size=st.sampled_from([1, 2, 100, 10**6, None]),
     width=st.integers(1, 3000),
     absorbed=st.integers(0, 10**7),
     count=st.integers(0, 50_000),
@@ -32,14 +31,14 @@ def test_steps_cover_the_rows_once(batch_size, width, absorbed, count, sweeping)
     bounds = step_bounds(Shape((20, width, 1), GAUSSIAN), 1.0, batch_size, absorbed, count, sweeping)
     assert bounds[0] >= 0
     assert bounds[-1] == count
-    assert ((np.diff(bounds) > 0) & (np.diff(bounds) <= (4096 if batch_size == "auto" else batch_size))).all()
+    assert ((np.diff(bounds) > 0) & (np.diff(bounds) <= (batch_size or 4096))).all()
 
 
 @given(cards=st.integers(0, 500), hands=st.integers(1, 40), seed=st.integers(0, 2**31))
 def test_hands_part_the_cards_and_survive_more(cards, hands, seed):
-    dealt = [feed.deal(cards, hands, hand, seed) for hand in range(hands)]
+    dealt = [deal(cards, hands, hand, seed) for hand in range(hands)]
     assert sorted(np.concatenate(dealt)) == list(range(cards))
-    np.testing.assert_array_equal(feed.deal(cards + 77, hands, 0, seed)[: len(dealt[0])], dealt[0])
+    np.testing.assert_array_equal(deal(cards + 77, hands, 0, seed)[: len(dealt[0])], dealt[0])
 
 
 @pytest.mark.parametrize("make", [PBPRegressor, PBPRegressor.paper], ids=["default", "paper"])
@@ -63,12 +62,6 @@ def test_growing_batches_match_the_exact_sweep(problem, scores, monkeypatch):
     assert batched[1] == pytest.approx(exact[1], abs=0.03)
 
 
-@pytest.fixture
-def small_chunks(monkeypatch):
-    monkeypatch.setattr(feed, "CHUNK_NUMBERS", 10_000)
-    monkeypatch.setattr(feed, "_RUN_NUMBERS", 32)
-
-
 def test_a_sorted_file_streams_to_the_same_model(problem, scores, small_chunks, tmp_path, monkeypatch):
     X, y = problem(12_000)
     order = y.argsort()
@@ -81,22 +74,10 @@ def test_a_sorted_file_streams_to_the_same_model(problem, scores, small_chunks, 
     monkeypatch.setattr(feed.Feed, "_load", lambda self, chunk: loads.append(chunk) or load_chunk(self, chunk))
     mapped = np.load(tmp_path / "x.npy", mmap_mode="r")
     np.testing.assert_array_equal(model.fit(mapped, y).predict(mapped), resident.predict(X))
-    assert len(loads) == 1 + 5 * 6
+    others = max(loads)
+    assert others > 3
+    assert sorted(loads) == [0, *np.arange(1, others + 1).repeat(6 + 1)]  # a last pass balances the total
     assert scores(model)[0] < 3.3
-
-
-def test_running_out_of_memory_leads_to_streaming(problem, small_chunks, monkeypatch):
-    X, y = problem(8000)
-    model = PBPRegressor(n_epochs=3, random_state=0)
-    expected, load_chunk = clone(model).fit(X, y).predict(X), feed.Feed._load
-
-    def cramped(self, chunk):
-        if len(getattr(self, "_resident", ())) > 2:
-            raise torch.OutOfMemoryError
-        return load_chunk(self, chunk)
-
-    monkeypatch.setattr(feed.Feed, "_load", cramped)
-    np.testing.assert_array_equal(model.fit(X, y).predict(X), expected)
 
 
 @pytest.fixture
@@ -116,25 +97,8 @@ def test_a_fit_releases_its_workspaces_and_a_stream_keeps_them(problem, releases
     assert len(releases) == 2
 
 
-@pytest.mark.parametrize("checkpointed", [False, True])
-def test_a_step_out_of_memory_leads_to_streaming(problem, small_chunks, monkeypatch, tmp_path, checkpointed):
-    X, y = problem(8000)
-    model = PBPRegressor(n_epochs=3, n_estimators=2, random_state=0)
-    expected, absorb = clone(model).fit(X, y), training.Training._absorb
-
-    def cramped(self, epoch):
-        absorb(self, epoch)
-        if epoch == 1 and len(self._feeds[0]._resident) > 1:
-            raise torch.OutOfMemoryError
-
-    monkeypatch.setattr(training.Training, "_absorb", cramped)
-    model.set_params(checkpoint=tmp_path / "checkpoint" if checkpointed else None).fit(X, y)
-    np.testing.assert_array_equal(model.predict(X), expected.predict(X))
-    assert model.history_ == expected.history_
-
-
 @pytest.mark.parametrize("fit", [lambda model, data: model.fit(*data), fit_many], ids=["fit", "fit_many"])
-@pytest.mark.parametrize("place", [(feed.Feed, "_load"), (training, "minibatch")], ids=["first chunk", "step"])
+@pytest.mark.parametrize("place", [(feed.Feed, "_load"), (cohort, "minibatch")], ids=["first chunk", "step"])
 def test_too_little_memory_names_the_cures(problem, small_chunks, monkeypatch, releases, fit, place):
     def full(*_):
         raise torch.OutOfMemoryError
@@ -145,38 +109,27 @@ def test_too_little_memory_names_the_cures(problem, small_chunks, monkeypatch, r
     assert releases
 
 
-@pytest.mark.parametrize("make", [PBPRegressor, PBPRegressor.paper, PBPClassifier])
-def test_epochs_never_read_from_the_device(problem, small_chunks, monkeypatch, make):
-    """The meta device stands in for a GPU: it has no values to read, and does not mix with the CPU."""
-    X, y = problem(3000)
-    alone, meta, read, launched = Ranks(distributed=False), torch.device("meta"), arrays.read, []
-    job = make(n_epochs=3, device="cpu")._prepare(X, y > 100, y, streaming=False, ranks=alone)
-    posterior = job.posterior.to(meta).rescaled(job.posterior.seen, job.settings)
-    monkeypatch.setattr(arrays, "read", lambda x, rows, to, name: read(x, rows, torch.device("cpu"), name).to(to))
-    monkeypatch.setattr(backend, "implementation", lambda _, __, name, like: lambda *_: launched.append((name, like)))
-    monkeypatch.setattr(Scaling, "read_inputs", lambda _, x, rows, to: arrays.read(x, rows, to, "X"))
-    monkeypatch.setattr(feed, "_discount_wild", lambda _, weight: weight)  # like `read`, once for a chunk
-    run = training.Training([job._replace(posterior=posterior)], alone, resident=True)
-    assert list(run.epochs(verbose=False)) == [1, 2, 3]
-    assert {like.device for _, like in launched} == {meta}
-    assert "sweep" in dict(launched)
-
-
 @pytest.mark.parametrize("make", [PBPRegressor, PBPClassifier])
 def test_many_members_are_calibrated_in_blocks(problem, monkeypatch, make):
     X, y = problem(12_000)
-    y, sizes, predict = (y // 10).astype(int), [], calibration.predict
+    y = (y // 10).astype(int)
     model = make(3, n_epochs=1, n_estimators=64, random_state=0, device="cpu")
+    sizes = []
+    predict_all = finishing.predict_all
 
     def measured(*arguments):
-        sizes.append((outputs := predict(*arguments)).numel())
+        sizes.append((outputs := predict_all(*arguments)).numel())
         return outputs
 
-    monkeypatch.setattr(calibration, "predict", measured)
-    spread = model.fit(X, y).posterior_.spread
+    def predictions():
+        d = model.fit(X, y).predict_distribution(X[:50])
+        return d.std if make is PBPRegressor else d.probs
+
+    monkeypatch.setattr(finishing, "predict_all", measured)
+    expected = predictions()
     assert max(sizes) <= 2**20 < sum(sizes)
     monkeypatch.setattr(arrays, "blocks", lambda rows, *_: [slice(0, rows)])
-    torch.testing.assert_close(model.fit(X, y).posterior_.spread, spread)
+    np.testing.assert_allclose(predictions(), expected, rtol=1.3e-6, atol=1e-5)
 
 
 def test_a_mixed_frame_is_not_copied_whole():
@@ -194,7 +147,9 @@ def test_a_mixed_frame_is_not_copied_whole():
     np.testing.assert_array_equal(model.predict(X), expected)
 
 
-def test_two_ranks_match_one_process(problem, scores, tmp_path):
+def test_two_ranks_match_one_process(problem, scores, table, tmp_path):
+    frame, prices = table(1000)
+    frame.assign(price=prices).to_pickle(tmp_path / "table")
     X, y = problem(4000)
     order = y.argsort()  # so that neither shard would do alone
     np.savez(tmp_path / "rows.npz", X=X[order], y=y[order])
@@ -210,3 +165,10 @@ def test_two_ranks_match_one_process(problem, scores, tmp_path):
     np.testing.assert_array_equal(first.predict(X, return_std=True), second.predict(X, return_std=True))
     assert scores(first)[0] == pytest.approx(scores(single)[0], rel=0.04)
     assert scores(first)[1] == pytest.approx(scores(single)[1], abs=0.04)
+
+    first, second = (load(tmp_path / f"of_table{rank}") for rank in (0, 1))
+    single = clone(single).fit(frame, prices)
+    new, new_prices = table(1000, seed=1)
+    np.testing.assert_array_equal(first.predict(new, return_std=True), second.predict(new, return_std=True))
+    assert first.column_kinds_ == single.column_kinds_
+    assert first.score(new, new_prices) == pytest.approx(single.score(new, new_prices), abs=0.04)

@@ -16,7 +16,9 @@ REPEATS = "Repeating a row changes the order of the rows and the folds, so the f
 
 @parametrize_with_checks(
     [PBPRegressor(), PBPRegressor.paper(), PBPClassifier()],
-    expected_failed_checks=lambda _: {"check_sample_weight_equivalence_on_dense_data": REPEATS},
+    expected_failed_checks=lambda _: {
+        f"check_sample_weight_equivalence_on_{kind}_data": REPEATS for kind in ("dense", "sparse")
+    },
 )
 def test_scikit_learn_contract(estimator, check):
     check(estimator)
@@ -126,7 +128,8 @@ def test_weights_count_by_their_ratios(make, batch_size, unit):
 def test_very_uneven_weights_do_not_inflate_the_variances(make, problem, scores):
     X, y = problem(3000)
     model = make(random_state=0).fit(X, y, np.random.default_rng(0).lognormal(0, 1.5, len(y)))
-    assert model.posterior_.var.max() < 10
+    for view in model.model_.ensemble.views:  # as a share of the prior's variance, which is now learnt
+        assert (view.var * view.prior_precision(model.prior_var)).max() < 10 / model.prior_var
     assert scores(model)[0] < 3.7
 
 
@@ -191,7 +194,7 @@ def test_fit_many_equals_fit(problem, options):
     datasets[3] = datasets[3][0][:, :2], datasets[3][1]
     estimators = [PBPRegressor(n_epochs=6, random_state=seed, **options) for seed in range(4)]
     for estimator, dataset, model in zip(estimators, datasets, fit_many(estimators, datasets), strict=True):
-        assert not hasattr(estimator, "posterior_")
+        assert not hasattr(estimator, "model_")
         alone = estimator.fit(*dataset)
         assert model.best_epoch_ == alone.best_epoch_
         np.testing.assert_array_equal(model.predict(dataset[0], True), alone.predict(dataset[0], True))

@@ -1,11 +1,13 @@
+import dataclasses
+
 import numpy as np
 import pytest
 import torch
-from aebgpu.pbp.data import Data
-from aebgpu.pbp.scaling import Statistics
-from aebgpu.pbp.settings import Settings
 
 from aebgpu import PBPRegressor
+from aebgpu.pbp.inputs.moments import Moments
+from aebgpu.pbp.training.continuing import rescaled
+from aebgpu.pbp.training.settings import Settings
 
 BOTH = pytest.mark.parametrize("make", [PBPRegressor, PBPRegressor.paper], ids=["default", "paper"])
 
@@ -36,8 +38,16 @@ def test_new_scaling_keeps_the_function(make, problem):
     X, y = problem(500)
     model = make(random_state=0).fit(X, y)
     before = model.predict_distribution(X)
-    moved = Statistics.of(Data(X * [1.3, 1, 1, 0.9] + [0.5, 0, 0, 0], 1.2 * y, None), torch.device("cpu"))
-    model.posterior_ = model.posterior_.rescaled(moved, Settings.of(model))
+    fitted = model.model_
+    features = Moments.of(torch.tensor(X * [1.3, 1, 1, 0.9] + [0.5, 0, 0, 0]))
+    targets = Moments.of(torch.tensor(1.2 * y[:, None]))
+    moved = dataclasses.replace(
+        fitted,
+        scaling=dataclasses.replace(fitted.scaling, seen=features),
+        likelihood=fitted.likelihood.unseeing().seeing(targets),
+    )
+    model.model_ = rescaled(moved, Settings.of(vars(model)))
+    assert model.model_.likelihood.scale.item() == pytest.approx(1.2 * fitted.likelihood.scale.item())
     after = model.predict_distribution(X)
     assert np.abs(after.mean - before.mean).mean() < 0.1
     assert np.median(after.std / before.std) == pytest.approx(1, abs=0.03)
