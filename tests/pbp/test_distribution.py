@@ -18,7 +18,6 @@ def test_density_moments_and_quantiles_agree(fitted):
     d = model.predict_distribution(X)
     assert d.mean.shape == d.epistemic_var.shape == d.aleatoric_var.shape == d.log_prob(y).shape == y.shape
     np.testing.assert_allclose(d.std**2, d.epistemic_var + d.aleatoric_var)
-    np.testing.assert_array_equal(model.predict(X, return_std=True), (d.mean, d.std))
 
     z = np.linspace(-25, 25, 2001).reshape(-1, *[1] * y.ndim)
     grid = d.mean + d.std * z
@@ -30,6 +29,12 @@ def test_density_moments_and_quantiles_agree(fitted):
         below = (mass * np.clip((quantile - grid) / (grid[1] - grid[0]) + 0.5, 0, 1)).sum(0)
         np.testing.assert_allclose(below, level, rtol=2e-3)
     np.testing.assert_allclose(d.interval(0.9)[0], d.quantile(0.05))
+
+
+def test_predict_gives_the_distributions_moments(fitted):
+    model, X, _ = fitted
+    d = model.predict_distribution(X)
+    np.testing.assert_array_equal(model.predict(X, return_std=True), (d.mean, d.std))
 
 
 def test_samples_follow_the_mixture(fitted):

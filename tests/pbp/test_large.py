@@ -55,7 +55,7 @@ def test_no_batch_size_diverges(make, sizes, batch_size):
 
 def test_growing_batches_match_the_exact_sweep(problem, scores, monkeypatch):
     X, y = problem(30_000)
-    model = PBPRegressor(n_estimators=2, n_epochs=10, random_state=0)
+    model = PBPRegressor(50, n_estimators=2, n_epochs=10, head=False, random_state=0)
     batched, exact = scores(model.fit(X, y)), scores(model.set_params(batch_size=1).fit(X, y))
     assert batched != exact
     assert batched[0] == pytest.approx(exact[0], rel=0.02)
@@ -132,12 +132,12 @@ def test_many_members_are_calibrated_in_blocks(problem, monkeypatch, make):
     np.testing.assert_allclose(predictions(), expected, rtol=1.3e-6, atol=1e-5)
 
 
-def test_a_mixed_frame_is_not_copied_whole():
+def test_a_mixed_frame_is_not_copied_whole(small_chunks):
     values = np.random.default_rng(0).integers(0, 9, (100_000, 48))
     X = pd.DataFrame(values).astype({0: "Int64", 1: "Float32", 2: float})
-    model = PBPRegressor(2, n_epochs=1, n_estimators=1, random_state=0)
+    model = PBPRegressor(2, n_epochs=1, n_estimators=1, ramps=False, head=False, random_state=0)
     expected = model.fit(values, values[:, 0]).predict(values)
-    tracemalloc.start()  # it sees NumPy's memory, but not the one float32 copy that torch holds
+    tracemalloc.start()  # it sees NumPy's memory, but not the encoded chunks that torch holds
     try:
         model.fit(X, X[0])
         _, peak = tracemalloc.get_traced_memory()
@@ -153,7 +153,7 @@ def test_two_ranks_match_one_process(problem, scores, table, tmp_path):
     X, y = problem(4000)
     order = y.argsort()  # so that neither shard would do alone
     np.savez(tmp_path / "rows.npz", X=X[order], y=y[order])
-    single = PBPRegressor(n_epochs=6, n_estimators=3, batch_size=64, random_state=0, device="cpu").fit(X, y)
+    single = PBPRegressor(50, n_epochs=6, n_estimators=3, batch_size=64, random_state=0, device="cpu").fit(X, y)
     script = Path(__file__).with_name("two_ranks.py")
     ranks = [subprocess.Popen([sys.executable, script, tmp_path, str(rank)], cwd=script.parents[2]) for rank in (0, 1)]
     try:
@@ -167,7 +167,7 @@ def test_two_ranks_match_one_process(problem, scores, table, tmp_path):
     assert scores(first)[1] == pytest.approx(scores(single)[1], abs=0.04)
 
     first, second = (load(tmp_path / f"of_table{rank}") for rank in (0, 1))
-    single = clone(single).fit(frame, prices)
+    single = clone(single).set_params(hidden_layer_sizes="auto", n_epochs=3).fit(frame, prices)
     new, new_prices = table(1000, seed=1)
     np.testing.assert_array_equal(first.predict(new, return_std=True), second.predict(new, return_std=True))
     assert first.column_kinds_ == single.column_kinds_

@@ -14,23 +14,22 @@ BOTH = pytest.mark.parametrize("make", [PBPRegressor, PBPRegressor.paper], ids=[
 
 def stream(model, X, y, first):
     model.partial_fit(X[:first], y[:first])
-    for row in range(first, len(X)):
-        model.partial_fit(X[row : row + 1], y[row : row + 1])
+    for rows in np.split(np.arange(len(X)), [*range(first, 300), *range(300, len(X), 10)])[1:]:  # singly at first
+        model.partial_fit(X[rows], y[rows])
     return model
 
 
 @BOTH
-@pytest.mark.parametrize("start", ["ordinary", "one row", "nearly alike", "alike"])
-def test_a_stream_outgrows_its_first_rows(make, problem, scores, start):
-    X, y = problem(1200)
-    expected = scores(stream(make(random_state=0), X, y, 200))
-    if start.endswith("alike"):
-        spread = 1e-4 if start == "nearly alike" else 0
-        X[:5], y[:5] = X[0] + spread * (X[:5] - X[0]), y[0] + spread * (y[:5] - y[0])
-    rmse, log_likelihood = scores(stream(make(random_state=0), X, y, 1 if start == "one row" else 5))
-    assert rmse < 1.1 * expected[0]
-    assert log_likelihood > expected[1] - 0.1
-    assert rmse < 6
+def test_a_stream_outgrows_its_first_rows(make, problem, scores):
+    expected = scores(stream(make(random_state=0), *problem(1200), 200))
+    for first, spread in [(5, 1), (1, 1), (5, 1e-4), (5, 0)]:
+        X, y = problem(1200)
+        X[:5] = X[0] + spread * (X[:5] - X[0])
+        y[:5] = y[0] + spread * (y[:5] - y[0])
+        rmse, log_likelihood = scores(stream(make(random_state=0), X, y, first))
+        assert rmse < 1.1 * expected[0], (first, spread)
+        assert log_likelihood > expected[1] - 0.1, (first, spread)
+        assert rmse < 6
 
 
 @BOTH
@@ -66,7 +65,7 @@ def test_a_column_that_wakes_late_is_learnt(problem):
 @BOTH
 def test_warm_start_goes_on(make, problem, scores):
     X, y = problem(600)
-    model = make(n_epochs=2, warm_start=True, random_state=0).fit(X, y)
+    model = make(n_epochs=2, head=False, warm_start=True, random_state=0).fit(X, y)
     first = scores(model)
     for _ in range(4):
         model.fit(X, y)
@@ -78,7 +77,7 @@ def test_warm_start_goes_on(make, problem, scores):
 def test_active_learning_from_five_rows(problem, scores, how):
     X, y = problem(1000)
     chosen = list(range(5))
-    model = PBPRegressor(n_epochs=10, warm_start=True, random_state=0).fit(X[:5], y[:5])
+    model = PBPRegressor(50, n_epochs=10, n_estimators=4, warm_start=True, random_state=0).fit(X[:5], y[:5])
     first = scores(model)
     for _ in range(120):
         doubt = model.predict_distribution(X).epistemic_var

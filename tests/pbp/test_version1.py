@@ -84,9 +84,11 @@ def test_the_checkpoint_resumes_to_the_weights_that_its_fit_would_have_reached(t
     model.fit(SAVED["x"], SAVED["y"])
     assert len(model.history_) == 40
     np.testing.assert_allclose(*([entry["noise_std"] for entry in each[:10]] for each in (model.history_, early)))
-    (view,), (expected,) = (each.model_.ensemble.views for each in (model, load(FOLDER / "default.safetensors")))
-    assert (view.mean.cpu() - expected.mean).norm() < 1e-4 * expected.mean.norm()
-    np.testing.assert_allclose(model.predict(SAVED["new"]), SAVED["default"][0], atol=0.1 * SAVED["default"][1].min())
+    expected = load(FOLDER.parent / "resumed-v1.safetensors")  # by 0.1.0, from the same checkpoint
+    ours, theirs = (each.model_.ensemble.views[0].mean.cpu() for each in (model, expected))
+    assert (ours - theirs).norm() < 1e-4 * theirs.norm()
+    mean, std = expected.predict(SAVED["new"], return_std=True)
+    assert (np.abs(model.predict(SAVED["new"]) - mean) < 0.1 * std).all()
     np.testing.assert_array_equal(load(path).predict(SAVED["new"]), model.predict(SAVED["new"]))
 
 

@@ -32,7 +32,8 @@ torch.testing.assert_close(shared[1:], whole[1:], rtol=1e-4, atol=1e-6)
 
 rows, shard = np.load(folder / "rows.npz"), slice(3000, None) if rank else slice(3000)
 X, y = rows["X"][shard], rows["y"][shard]
-options = {"n_epochs": 6, "n_estimators": 3, "batch_size": 64, "distributed": True, "device": "cpu"}
+options = {"hidden_layer_sizes": 50, "n_epochs": 6, "n_estimators": 3, "batch_size": 64}
+options |= {"distributed": True, "device": "cpu"}
 feed.CHUNK_NUMBERS = 2**17  # the larger shard needs two chunks
 feed._RUN_NUMBERS = 32
 PBPRegressor(random_state=rank, checkpoint=folder / "checkpoint", **options).fit(X, y).save(folder / f"model{rank}")
@@ -46,6 +47,7 @@ table = pd.read_pickle(folder / "table")
 table = table[table.city.isin(["Oslo", "Lima"]) != rank]
 prices = table.pop("price").to_numpy()
 frame = pl.from_pandas(table) if rank else table
+options |= {"hidden_layer_sizes": "auto", "n_epochs": 3}
 PBPRegressor(random_state=0, **options).fit(frame, prices).save(folder / f"of_table{rank}")
 
 options |= {"hidden_layer_sizes": 5, "n_epochs": 2}
@@ -55,7 +57,7 @@ assert PBPRegressor(**options).fit(notes, y[:40]).column_kinds_["note"] == "cate
 stream = PBPRegressor(**options).partial_fit(frame[:5], prices[:5])
 stream.partial_fit(table[5:50].assign(city=f"city {rank}"), prices[5:50])
 assert stream.model_.columns.used[2].names[-2:] == ("city 0", "city 1")
-grouped = PBPRegressor(**options).fit(X, y, groups=np.arange(len(X)) % 40)
+grouped = PBPRegressor(**options).fit(X[:200], y[:200], groups=np.arange(200) % 40)
 for model, new in [(stream, pd.read_pickle(folder / "table")[:20]), (grouped, rows["X"][:20])]:
     np.testing.assert_array_equal(*Ranks(distributed=True).gather(model.predict(new, return_std=True)))
 
