@@ -55,7 +55,7 @@ def test_no_batch_size_diverges(make, sizes, batch_size):
 
 def test_growing_batches_match_the_exact_sweep(problem, scores, monkeypatch):
     X, y = problem(30_000)
-    model = PBPRegressor(50, n_estimators=2, n_epochs=10, head=False, random_state=0)
+    model = PBPRegressor(50, n_estimators=2, n_epochs=10, ramps=False, head=False, random_state=0)
     batched, exact = scores(model.fit(X, y)), scores(model.set_params(batch_size=1).fit(X, y))
     assert batched != exact
     assert batched[0] == pytest.approx(exact[0], rel=0.02)

@@ -57,7 +57,7 @@ def test_uncertainty_grows_away_from_the_data():
 def test_keeps_the_best_epoch(problem):
     X, y = problem(120)
     X = np.c_[X, np.random.default_rng(1).standard_normal((120, 60))]
-    model = PBPRegressor(50, n_epochs=40, relevance=False, random_state=0).fit(X, y)  # so that it overfits
+    model = PBPRegressor(50, n_epochs=40, ramps=False, relevance=False, random_state=0).fit(X, y)  # it overfits
     losses = {entry["epoch"]: entry["validation_loss"] for entry in model.history_ if entry["validation_loss"]}
     assert model.best_epoch_ == min(losses, key=losses.get) < 40
     np.testing.assert_array_equal(clone(model).set_params(n_epochs=44).fit(X, y).predict(X), model.predict(X))

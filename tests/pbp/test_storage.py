@@ -1,6 +1,6 @@
 import json
-import random
 import pickle
+import random
 
 import joblib
 import numpy as np
