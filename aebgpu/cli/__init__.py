@@ -7,9 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from aebgpu.cli.arguments import build_parser
-from aebgpu.cli.messages import note
-
-_EXTRA_LIBRARIES = ("pandas", "pyarrow", "matplotlib")
+from aebgpu.cli.messages import note, reworded
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -17,7 +15,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # whatever the locale, as in the files that we write
     try:
-        importlib.import_module(f"aebgpu.cli.{options.command}").run(options)
+        with reworded():
+            importlib.import_module(f"aebgpu.cli.{options.command}").run(options)
         sys.stdout.flush()
         return 0
     except KeyboardInterrupt:
@@ -26,14 +25,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except ModuleNotFoundError as error:
-        if (library := str(error.name).partition(".")[0]) not in _EXTRA_LIBRARIES:
-            raise
-        problem = f"this command needs {library}. Run `pip install pandas pyarrow matplotlib`."
-    except MemoryError:
-        problem = "out of memory. Use fewer rows or columns, or a machine with more."
+        problem = f"this command needs {error.name}. Run `pip install pandas pyarrow matplotlib python-calamine`."
     except OSError as error:
         problem = f"{error.filename}: {error.strerror}." if error.filename else str(error)
-    except (ValueError, RuntimeError) as error:
+    except (ValueError, ImportError) as error:
         problem = str(error)
     note(f"aebgpu {options.command}: {problem}")
     return 1

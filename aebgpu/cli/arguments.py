@@ -8,7 +8,9 @@ from typing import Any
 DELIMITERS = {"tab": "\t", "semicolon": ";", "pipe": "|", "comma": ",", "space": " "}
 """In the order in which they are tried: the later ones also occur inside values."""
 
+_TASKS = "regression", "classification", "real", "positive", "count", "share"
 _COLUMNS: dict[str, Any] = {"nargs": "+", "action": "extend", "default": [], "metavar": "COLUMN"}
+_VALUES: dict[str, Any] = _COLUMNS | {"metavar": "VALUE"}
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -18,7 +20,7 @@ def build_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
 
     def command(name: str, summary: str) -> argparse.ArgumentParser:
-        subparser = commands.add_parser(name, help=summary, description=f"{summary.capitalize()}.")
+        subparser = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
         subparser.add_argument("--device", default="auto", help="auto (the default), cpu, cuda or cuda:N")
         return subparser
 
@@ -26,13 +28,21 @@ def build_parser() -> argparse.ArgumentParser:
     _add_training(command("fit", "train a model on a table"))
 
     predict = command("predict", "write one prediction for each row of a table")
-    _add_model_and_table(predict)
     predict.add_argument("--out", type=Path, help="a .csv, .tsv or .parquet file (default: standard output)")
 
     evaluate = command("evaluate", "score a model on a table that has the targets")
-    _add_model_and_table(evaluate)
     evaluate.add_argument("--json", action="store_true", help="print the scores as JSON")
-    evaluate.add_argument("--plot", type=Path, metavar="FILE", help="draw predicted against actual, and calibration")
+    evaluate.add_argument("--plot", type=Path, metavar="FILE", help="draw the fit, calibration and importances")
+
+    export = command("export", "write a model as an ONNX graph, which runs without torch")
+    export.add_argument("--out", type=Path, required=True, help="the file to write, such as model.onnx")
+    for each in (predict, evaluate, export):
+        each.add_argument("model", type=Path, help="a file written by `aebgpu fit`, or by `save` in Python")
+        each.add_argument("--level", type=fraction, default=0.9, help="the intervals' probability (default: 0.9)")
+    for each in (predict, evaluate):
+        _add_table(each)
+        each.add_argument("--target", help="what the model predicts, if it does not know the names", **_COLUMNS)
+        each.add_argument("--drop", help="other columns that it does not take, if they go by order", **_COLUMNS)
 
     command("info", "say which backend each operation would use, and why")
     return parser
@@ -47,7 +57,9 @@ def _add_training(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--target", required=True, help="what to predict", **_COLUMNS)
     group.add_argument("--drop", help="leave these out", **_COLUMNS)
     group.add_argument("--text", help="treat these as categories, whatever they look like", **_COLUMNS)
-    group.add_argument("--task", choices=("regression", "classification"), help="default: regression for numbers")
+    group.add_argument("--numbers", help="treat these as numbers, even if they look like identifiers", **_COLUMNS)
+    group.add_argument("--groups", nargs=1, default=[], metavar="COLUMN", help="hold out each subject's rows together")
+    group.add_argument("--task", choices=_TASKS, help="default: classification for text or two values")
 
     held_out = parser.add_argument_group("scores on held-out rows").add_mutually_exclusive_group()
     held_out.add_argument("--holdout", type=fraction, metavar="FRACTION", help="hold out this share of rows, at random")
@@ -61,18 +73,13 @@ def _add_training(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--seed", type=natural, default=0, metavar="N", help="default: 0")
 
 
-def _add_model_and_table(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", type=Path, help="a file written by `aebgpu fit`, or by `save` in Python")
-    _add_table(parser)
-    parser.add_argument("--level", type=fraction, default=0.9, help="the intervals' probability (default: 0.9)")
-    group = parser.add_argument_group("for a model saved from Python: columns, by name or zero-based position")
-    group.add_argument("--target", help="what the model predicts", **_COLUMNS)
-    group.add_argument("--drop", help="other columns that it does not take", **_COLUMNS)
-
-
 def _add_table(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("table", type=Path, help="delimited or space-aligned text (also .gz, .zip), .parquet or .npy")
-    group = parser.add_argument_group("reading text (default: found from the first lines)")
+    parser.add_argument("table", type=Path, help="delimited or aligned text (also .gz, .zip), .xlsx, .parquet or .npy")
+    group = parser.add_argument_group("reading (default: found from the file, or as in training)")
+    group.add_argument("--missing", help="further values that are gaps; `stray` is every odd cell", **_VALUES)
+    group.add_argument("--not-missing", help="labels, such as NA, that are not gaps", **_VALUES)
+    group.add_argument("--date-order", choices=("dmy", "mdy", "ymd"), help="of dates such as 01/02/03")
+    group.add_argument("--sheet", metavar="NAME", help="of a workbook (default: the first)")
     group.add_argument("--delimiter", choices=[*DELIMITERS, ",", ";", "|"], metavar="NAME", help=", ".join(DELIMITERS))
     group.add_argument("--decimal", choices=(".", ","), metavar="MARK", help="the decimal mark: . or ,")
     group.add_argument("--header", action=argparse.BooleanOptionalAction, help="whether the first row holds names")
@@ -80,16 +87,14 @@ def _add_table(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--encoding", type=encoding, default="utf-8", help="such as cp1252 or utf-16 (default: utf-8)")
 
 
-def natural(text: str) -> int:
-    if not text.isdecimal():
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 0 up")
+def natural(text: str, least: int = 0) -> int:
+    if not text.isdecimal() or int(text) < least:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from {least} up")
     return int(text)
 
 
 def positive(text: str) -> int:
-    if not text.isdecimal() or int(text) == 0:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 up")
-    return int(text)
+    return natural(text, least=1)
 
 
 def fraction(text: str) -> float:

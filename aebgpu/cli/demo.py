@@ -8,7 +8,7 @@ from sklearn.datasets import load_diabetes
 from sklearn.model_selection import train_test_split
 
 import aebgpu
-from aebgpu.cli.metrics import format_scores, regression_scores
+from aebgpu.cli.metrics import print_scores, regression_scores
 from aebgpu.ops import backend
 from aebgpu.ops.pbp import sweep
 
@@ -24,7 +24,7 @@ def run(options: argparse.Namespace) -> None:
         model.fit(X, y)
         seconds.append(time.perf_counter() - start)
     (scores,) = regression_scores(model.predict_distribution(X_test), y_test)
-    print(f"On {len(y_test)} others, for whom the mean alone has RMSE {((y_test - y.mean()) ** 2).mean() ** 0.5:.4g}:")
-    print(format_scores(scores))
+    baseline = ((y_test - y.mean()) ** 2).mean() ** 0.5
+    print_scores(f"On {len(y_test)} others, for whom the mean alone has RMSE {baseline:.4g}:", scores)
     print(f"Backend: {backend.choose(sweep.KERNELS, device, torch.float32).backend} on {device}")
     print(f"Time: {seconds[1]:.2f} s a fit; {seconds[0]:.1f} s for the first, which loads or compiles the kernels")

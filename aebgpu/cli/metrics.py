@@ -6,13 +6,7 @@ import numpy as np
 
 Scores = dict[str, float]
 
-_LABELS = {
-    "rmse": "RMSE",
-    "log_likelihood": "Log-likelihood",
-    "coverage": "Coverage of {level:.4g}% intervals",
-    "accuracy": "Accuracy",
-    "log_loss": "Log-loss",
-}
+_LABELS = {"rmse": "RMSE", "crps": "CRPS", "coverage": "Coverage of {:.4g}% intervals"}
 _SHARES = ("coverage", "accuracy")
 
 
@@ -35,8 +29,13 @@ def classification_scores(probabilities: np.ndarray, y: np.ndarray) -> Scores:
     return {"accuracy": float(np.mean(probabilities.argmax(axis=1) == y)), "log_loss": float(-np.log(of_truth).mean())}
 
 
-def format_scores(scores: Scores, level: float = 0.9) -> str:
-    return "\n".join(
-        f"  {_LABELS[key].format(level=100 * level):<28}{value:{'.1%' if key in _SHARES else '.5g'}}"
-        for key, value in scores.items()
-    )
+def leading_importances(model: Any) -> dict[str, float]:
+    shares = zip(model.column_kinds_, model.feature_importances_, strict=True)
+    return dict(sorted(shares, key=lambda each: -each[1])[:10])
+
+
+def print_scores(title: str, scores: Scores, level: float = 0.9) -> None:
+    print(title)
+    for key, value in scores.items():
+        label = _LABELS.get(key, key.replace("_", "-").capitalize()).format(100 * level)
+        print(f"  {label:<28}{value:{'.1%' if key in _SHARES else '.5g'}}")
