@@ -30,6 +30,11 @@ class Members(NamedTuple):
     var: Tensor
     noise: Tensor
 
+    def variances(self, shape: NoiseShape) -> tuple[Tensor, Tensor]:
+        """(rows, targets) in float64: the epistemic and the aleatoric one."""
+        epistemic = torch.addcmul(self.var.double(), self.deviation, self.deviation).mean(1)
+        return epistemic, self.noise.double().mean(1) * shape.total_var
+
 
 class Components(NamedTuple):
     """Gaussians (components, rows, targets) in standard units, before any censoring."""

@@ -186,8 +186,9 @@ class Regression(Likelihood):
         return self._raw(self._bounded(self._centre(outputs), self._noise(outputs).mean(0), self.calibration.lift))
 
     def mean_and_std(self, outputs: Outputs) -> tuple[Tensor, Tensor]:
-        centre, epistemic, aleatoric = self._standard_moments(outputs)
-        return self._raw(centre), (epistemic + aleatoric).sqrt() * self.scale
+        members = self._members(outputs)
+        epistemic, aleatoric = members.variances(self.support.noise)
+        return members.centre, (epistemic + aleatoric).sqrt() * self.scale
 
     def distribution(self, forward: Forward, rows: int, form: Form) -> Mixture:
         members = Members(*collect(forward, rows, self._members, None if form.device else CPU))
@@ -245,7 +246,8 @@ class Regression(Likelihood):
         return cls(**state | records)
 
     def _centre(self, outputs: Outputs) -> Tensor:
-        return outputs.mean[..., : self.located].mean(0)
+        """Summed in float64, in which the order does not matter. torch picks that by the number of rows."""
+        return outputs.mean[..., : self.located].double().mean(0).float()
 
     def _log_noise(self, outputs: Outputs) -> Tensor:
         """(members, rows, targets), before calibration."""
@@ -276,7 +278,7 @@ class Regression(Likelihood):
 
     def _members(self, outputs: Outputs) -> Members:
         mean = outputs.mean[..., : self.located]
-        centre = mean.mean(0)
+        centre = self._centre(outputs)
         noise = self._noise(outputs)
         model_std = self.calibration.model_std.float()
         var = torch.addcmul(outputs.doubt, outputs.var[..., : self.located], model_std.square())

@@ -65,15 +65,15 @@ class Mixture:
 
     @property
     def std(self) -> Any:
-        return self._give((self._epistemic + self._aleatoric).sqrt() * self._support.scale)
+        return self._give(self._variances.sum(0).sqrt() * self._support.scale)
 
     @property
     def epistemic_var(self) -> Any:
-        return self._give(self._epistemic * self._support.scale.square())
+        return self._give(self._variances[0] * self._support.scale.square())
 
     @property
     def aleatoric_var(self) -> Any:
-        return self._give(self._aleatoric * self._support.scale.square())
+        return self._give(self._variances[1] * self._support.scale.square())
 
     def log_prob(self, y: Any) -> Any:
         """The log-likelihood of each value of `y`, which is shaped like `mean`.
@@ -136,12 +136,14 @@ class Mixture:
         return self._give(self._by_block(draw, leading=(count,), copies=count // 40 + 1, sized_for=CPU))
 
     @cached_property
-    def _epistemic(self) -> Tensor:
-        return torch.addcmul(self._members.var, self._members.deviation, self._members.deviation).mean(1).double()
-
-    @cached_property
-    def _aleatoric(self) -> Tensor:
-        return self._members.noise.mean(1) * self._support.noise.total_var
+    def _variances(self) -> Tensor:
+        """(2, rows, targets): the epistemic and the aleatoric ones."""
+        centre = self._members.centre
+        variances = centre.new_empty(2, *centre.shape)
+        for rows in arrays.blocks(len(centre), self._members.var[0].numel(), centre.device):
+            members = Members(*(each[rows] for each in self._members))
+            variances[:, rows] = torch.stack(members.variances(self._support.noise))
+        return variances
 
     def _log_density(self, y: Tensor, mixed: Components) -> Tensor:
         return mixed.log_density(self._support.standard(y)) - self._support.scale.log()

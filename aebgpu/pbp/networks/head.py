@@ -140,6 +140,11 @@ class Posterior:
         return dataclasses.replace(self, mean=mean, root=root, square=square, rows=self.rows + weight.sum().item())
 
 
+def _steady_product(rows: Tensor, matrix: Tensor) -> Tensor:
+    """In float64, since in float32 a row's rounding would depend on how many rows come with it."""
+    return (rows.double() @ matrix.double()).float()
+
+
 @dataclass(frozen=True)
 class Features:
     """φ = (1, z, cos zΩ, sin zΩ), where z = plain inputs @ basis + offset."""
@@ -149,8 +154,8 @@ class Features:
     frequencies: Tensor
 
     def __call__(self, inputs: Tensor) -> Tensor:
-        z = torch.addmm(self.offset, inputs[:, : self.basis.shape[0]], self.basis)
-        angles = z @ self.frequencies
+        z = _steady_product(inputs[:, : self.basis.shape[0]], self.basis) + self.offset
+        angles = _steady_product(z, self.frequencies)
         return torch.cat([torch.ones_like(z[:, :1]), z, angles.cos(), angles.sin()], 1)
 
     def converted(self, inputs: Affine) -> Self:
@@ -179,5 +184,5 @@ class Head:
 
     def __call__(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
         """The mean (rows, outputs), and a factor (rows, features) of the covariance between the rows."""
-        product = self.features(inputs) @ self.matrix
-        return product[:, : self.outputs], product[:, self.outputs :]
+        features = self.features(inputs)
+        return _steady_product(features, self.matrix[:, : self.outputs]), features @ self.matrix[:, self.outputs :]
