@@ -175,6 +175,9 @@ class PBPRegressor(RegressorMixin, PBPEstimator):
                 raise cannot_go_on(what, before, now)
 
         values = checked_finite(arrays.take(y, slice(None)))
+        if call.sample_weight is not None:  # a row without weight is absent, so another stands in for it
+            weight = arrays.take(call.sample_weight, slice(None))
+            values = values.where(weight[:, None] > 0, values[weight.argmax()])
         if self.target in ("positive", "count", "share"):
             check_support(values, 0, 1 if self.target == "share" else math.inf, self.target == "count")
         is_placeholder = np.zeros(len(y), bool)

@@ -46,7 +46,7 @@ def continued(model: Model, given: Given, ranks: Ranks) -> tuple[Model, Data]:
     if not given.streaming:
         columns = with_crossed_tallies(columns, list(columns.tallies), data, given.likelihood, mass, ranks)
     shapes = [view.shape for view in model.ensemble.views]
-    device = ranks.attempt(lambda: device_for(given, shapes, model.ensemble.members, rows))
+    device = device_for(given, shapes, model.ensemble.members, rows, ranks)
     if columns is not model.columns:
         model = dataclasses.replace(model, columns=map_tensors(columns, lambda tensor: tensor.to(model.device)))
     model = model.to(device)

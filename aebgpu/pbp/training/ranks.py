@@ -56,5 +56,5 @@ class Ranks:
                 if other.get(name) != value:
                     raise ValueError(
                         f"The ranks disagree on {name}: rank 0 has {value}, but rank {rank} has {other.get(name)}. "
-                        "Give every rank the same estimator and the same columns."
+                        "Give every rank the same estimator, columns and kind of device."
                     )

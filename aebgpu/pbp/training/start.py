@@ -74,11 +74,8 @@ def start(given: Given, seed: int, ranks: Ranks) -> tuple[Model, Data]:
     designs = recipe.designs(settings, mass.rows, given.likelihood.outputs, young)
     members = recipe.members(settings, mass.effective_rows, young)
     _check_limits([design.shape(len(columns.levels), given.likelihood) for design in designs], members)
-    device = ranks.attempt(
-        lambda: device_for(
-            given, [design.shape(2 * len(columns.levels), given.likelihood) for design in designs], members, mass.rows
-        )
-    )
+    likely_shapes = [design.shape(2 * len(columns.levels), given.likelihood) for design in designs]
+    device = device_for(given, likely_shapes, members, mass.rows, ranks)
 
     likelihood, _ = given.likelihood.seeing(target_moments(data, ranks)).rescaled()
     seen = feature_moments(data, columns, device, ranks)
@@ -114,10 +111,14 @@ def training_data(given: Given, table: Table, ranks: Ranks) -> tuple[Data, Mass]
     return data, functools.reduce(Mass.merge, ranks.gather(data.mass))
 
 
-def device_for(given: Given, shapes: list[Shape], members: int, rows: int) -> torch.device:
+def device_for(given: Given, shapes: list[Shape], members: int, rows: int, ranks: Ranks) -> torch.device:
+    """Ranks do not go by the work, which their threads and cards might weigh differently."""
     epochs = 1 if given.streaming else recipe.epochs(given.settings, rows)
     work = [cost.Work(shape, members, rows, epochs, given.settings.batch_size or "auto") for shape in shapes]
-    return backend.resolve_device(given.device, arrays.device_of(given.source), work)
+    held_on = arrays.device_of(given.source)
+    device = ranks.attempt(lambda: backend.resolve_device(given.device, held_on, () if ranks.distributed else work))
+    ranks.require_equal({"the kind of device": device.type})
+    return device
 
 
 def tallies_of(
