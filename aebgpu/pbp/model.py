@@ -94,7 +94,7 @@ class Model:
 
     def inputs(self, own: Tensor) -> Tensor:
         """The networks' inputs, in plain torch, for the own numbers (rows, used columns) of the caller's columns."""
-        return encoded(self.columns.features(own), self.scaling.encoding)
+        return encoded(self.columns.features(own), self.scaling.encoding, self.scaling.variance.dtype)
 
     def __call__(self, own: Tensor) -> Outputs:
         """The forward pass in plain torch, which can be differentiated and exported."""

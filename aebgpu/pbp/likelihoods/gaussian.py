@@ -247,7 +247,7 @@ class Regression(Likelihood):
 
     def _centre(self, outputs: Outputs) -> Tensor:
         """Summed in float64, in which the order does not matter. torch picks that by the number of rows."""
-        return outputs.mean[..., : self.located].double().mean(0).float()
+        return outputs.mean[..., : self.located].double().mean(0).to(outputs.mean.dtype)
 
     def _log_noise(self, outputs: Outputs) -> Tensor:
         """(members, rows, targets), before calibration."""

@@ -142,7 +142,7 @@ class Posterior:
 
 def _steady_product(rows: Tensor, matrix: Tensor) -> Tensor:
     """In float64, since in float32 a row's rounding would depend on how many rows come with it."""
-    return (rows.double() @ matrix.double()).float()
+    return (rows.double() @ matrix.double()).to(rows.dtype)
 
 
 @dataclass(frozen=True)
