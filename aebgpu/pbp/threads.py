@@ -6,10 +6,11 @@ After even a tiny parallel operation, the threads of OpenMP spin for millisecond
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from threadpoolctl import ThreadpoolController
+
+from aebgpu.kernels.cpu.threads import run_tasks
 
 
 @functools.cache
@@ -29,14 +30,25 @@ def serial_torch() -> Iterator[None]:
 
 def on_all_cores(tasks: Sequence[Callable[[], None]], device: torch.device) -> None:
     """On a CPU, give each task one core. On a GPU, queue them in turn."""
-    _in_threads([serial_torch()(task) for task in tasks] if len(tasks) > 1 else tasks, _threads_for(device))
+    if len(tasks) > 1 and _has_cores(device):
+        run_tasks([serial_torch()(task) for task in tasks], torch.get_num_threads())
+    else:
+        _in_turn(tasks)
 
 
 def side_by_side(tasks: Sequence[Callable[[], None]], device: torch.device, in_turn: bool) -> None:
     """For a few tasks that each could fill only part of the device: a thread for each, or on a GPU a stream."""
-    if device.type != "cuda" or len(tasks) == 1 or in_turn:
-        _in_threads(tasks, len(tasks) if _threads_for(device) > 1 and not in_turn else 1)
-        return
+    if in_turn or len(tasks) == 1:
+        _in_turn(tasks)
+    elif device.type == "cuda":
+        _on_streams(tasks, device)
+    elif _has_cores(device):
+        run_tasks(tasks, len(tasks))
+    else:
+        _in_turn(tasks)
+
+
+def _on_streams(tasks: Sequence[Callable[[], None]], device: torch.device) -> None:
     main = torch.cuda.current_stream(device)
     streams = [side_stream(device, index) for index in range(len(tasks))]
     try:
@@ -49,22 +61,13 @@ def side_by_side(tasks: Sequence[Callable[[], None]], device: torch.device, in_t
             main.wait_stream(stream)
 
 
-def _threads_for(device: torch.device) -> int:
-    return torch.get_num_threads() if device.type == "cpu" else 1
+def _has_cores(device: torch.device) -> bool:
+    return device.type == "cpu" and torch.get_num_threads() > 1
 
 
-def _in_threads(tasks: Sequence[Callable[[], None]], threads: int) -> None:
-    """The first task's error is raised once none is running."""
-    if min(threads, len(tasks)) <= 1:
-        for task in tasks:
-            task()
-        return
-    pool = ThreadPoolExecutor(threads)
-    try:
-        for running in [pool.submit(task) for task in tasks]:
-            running.result()
-    finally:
-        pool.shutdown(cancel_futures=True)
+def _in_turn(tasks: Sequence[Callable[[], None]]) -> None:
+    for task in tasks:
+        task()
 
 
 @functools.cache

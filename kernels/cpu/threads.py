@@ -5,9 +5,10 @@ Plain threads, unlike Numba's own, are safe across `fork` and when several calle
 
 import functools
 import os
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -15,6 +16,16 @@ import torch
 # Work is counted in weights times rows of the exact sweep, which are about 0.1 ns each.
 _WORK_PER_THREAD = 1_000_000  # about what waking a thread costs
 _LONG_WORK = 300_000_000
+
+Result = TypeVar("Result")
+
+
+class _Task(threading.local):
+    cancelled: np.ndarray | None = None
+    """That of the `run_tasks` that this thread works for."""
+
+
+_task = _Task()
 
 
 def run_in_parallel(function: Callable[..., None], jobs: int, work: int, *arguments: Any) -> None:
@@ -27,18 +38,42 @@ def run_interruptibly(function: Callable[..., None], jobs: int, work: int, *argu
 
     Ctrl-C sets `cancelled[0]`, upon which the function should return.
     """
-    cancelled = np.zeros(1, np.int64)
+    cancelled = np.zeros(1, np.int64) if _task.cancelled is None else _task.cancelled
     shares = _shares(function, jobs, work, (cancelled, *arguments))
-    if work < _LONG_WORK:
+    if work < _LONG_WORK or cancelled is _task.cancelled:
         return _run(shares)
     running: list[Future[None]] = []
     try:  # Python handles a signal only if this thread stays out of the kernel
-        running.extend(map(_start, shares))
+        running.extend(submit(_pool(), share) for share in shares)
         wait(running)
     finally:
         cancelled[0] = 1
         _finish(running)
     return None
+
+
+def run_tasks(tasks: Sequence[Callable[[], None]], threads: int) -> None:
+    """Run Python tasks that call kernels. Ctrl-C or an error cancels the kernels, and is raised once none runs."""
+    cancelled = np.zeros(1, np.int64)
+    pool = ThreadPoolExecutor(threads, initializer=setattr, initargs=(_task, "cancelled", cancelled))
+    try:
+        for running in [submit(pool, task) for task in tasks]:
+            running.result()
+    finally:
+        cancelled[0] = 1
+        pool.shutdown(cancel_futures=True)
+
+
+def submit(pool: ThreadPoolExecutor, task: Callable[[], Result]) -> Future[Result]:
+    """Pools close when the main thread ends. Another thread that is still fitting then runs its tasks itself."""
+    try:
+        return pool.submit(task)
+    except RuntimeError as error:
+        if "shutdown" not in str(error):
+            raise
+    done: Future[Result] = Future()
+    done.set_result(task())
+    return done
 
 
 def _shares(function: Callable[..., None], jobs: int, work: int, arguments: tuple) -> list[Callable[[], None]]:
@@ -48,23 +83,11 @@ def _shares(function: Callable[..., None], jobs: int, work: int, arguments: tupl
 
 
 def _run(shares: list[Callable[[], None]]) -> None:
-    running = [_start(share) for share in shares[1:]]
+    running = [submit(_pool(), share) for share in shares[1:]]
     try:
         shares[0]()
     finally:
         _finish(running)
-
-
-def _start(share: Callable[[], None]) -> Future[None]:
-    try:
-        return _pool().submit(share)
-    except RuntimeError as error:
-        if "shutdown" not in str(error):
-            raise
-    share()  # pools close when the main thread ends, but another may still be fitting
-    done: Future[None] = Future()
-    done.set_result(None)
-    return done
 
 
 def _finish(running: list[Future[None]]) -> None:

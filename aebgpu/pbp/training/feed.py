@@ -5,6 +5,7 @@ flags do not multiply the memory for the rows.
 """
 
 import contextlib
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from aebgpu.kernels.cpu.threads import submit
 from aebgpu.kernels.stack import Rows
 from aebgpu.ops.pbp.encode import encode
 from aebgpu.ops.pbp.order import scramble
@@ -141,7 +143,7 @@ class Feed:
                 for index in sorted(range(1, self.chunk_count), key=lambda each: scramble(key + each)):
                     if self._stream:  # the reader may reuse the memory of the chunk before, once that is encoded
                         self._stream.wait_stream(torch.cuda.current_stream(self._model.device))
-                    coming = reader.submit(self._fetch, index)
+                    coming = submit(reader, functools.partial(self._fetch, index))
                     yield chunk
                     del chunk
                     block = self._ranks.attempt(coming.result)
