@@ -14,6 +14,7 @@ from torch import Tensor
 from aebgpu.pbp.estimators.base import Call, PBPEstimator, Targets
 from aebgpu.pbp.inputs import arrays
 from aebgpu.pbp.inputs.arrays import CPU, Form
+from aebgpu.pbp.inputs.kinds import is_gap
 from aebgpu.pbp.likelihoods.base import Likelihood, collect
 from aebgpu.pbp.likelihoods.categorical import Classes
 from aebgpu.pbp.model import Model
@@ -123,13 +124,16 @@ class PBPClassifier(ClassifierMixin, PBPEstimator):
 
 
 def _labels(y: Any) -> np.ndarray:
-    if hasattr(y, "isna"):  # scikit-learn turns pandas' nullable types into floats, and trips over their gaps
-        if (gaps := np.asarray(y.isna())).any():
-            raise ValueError(f"y contains NaN or no label in row {gaps.nonzero()[0][0]}. Drop or label that row.")
-        y = np.asarray(y)
-    if isinstance(y, np.ndarray) and y.dtype.kind == "T":  # NumPy's strings of any length, which it cannot save
-        y = y.astype(object)
-    labels = column_or_1d(y, warn=True)
+    values = np.asarray(y)  # scikit-learn turns pandas' nullable types into floats, and trips over their gaps
+    if values.dtype.kind == "T":  # NumPy's strings of any length, whose bytes are not the text
+        values = values.astype(object)
+    labels = column_or_1d(values, warn=True)
+    if labels.dtype.kind in "OmM":
+        is_missing = np.fromiter((not isinstance(label, str) and is_gap(label) for label in labels), bool)
+    else:
+        is_missing = labels != labels
+    if is_missing.any():
+        raise ValueError(f"y contains NaN or no label in row {is_missing.argmax()}. Drop or label that row.")
     assert_all_finite(labels, input_name="y")
     if labels.dtype.kind in "fO" and all(isinstance(label, float | np.floating) for label in labels[:100]):
         check_classification_targets(labels.astype(np.float64, copy=False))

@@ -41,7 +41,7 @@ class Columns:
     def learn(
         cls, source: Frame | Table, kept: np.ndarray | slice, target: np.ndarray, growing: bool, gather: Gather
     ) -> Learnt:
-        """From the `kept` rows, which have the values `target`. `growing` is for a stream that has barely begun."""
+        """From the `kept` rows, which have the values `target`. `growing` is for a stream, which brings more."""
         count = source.shape[1]
         if not isinstance(source, Frame):
             return Learnt(cls(count, named=False), source, [])

@@ -178,6 +178,8 @@ class _ArrowFrame(Frame):
         assert self.names is not None
         series = self._native.get_column(self.names[position])
         dtype = series.dtype
+        if dtype in (nw.Int128, nw.UInt128):  # which NumPy lacks
+            return series.cast(nw.Float64).to_numpy()
         if dtype not in (nw.String, *_DECLARED):
             return series.to_numpy()
         text = series.cast(nw.String).fill_null("")

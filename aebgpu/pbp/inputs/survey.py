@@ -27,6 +27,7 @@ Gather = Callable[[Callable[[], Any]], list[Any]]
 """Gives every rank's result of a call."""
 
 _FEWEST_IDENTIFIERS = 20  # distinct values; fewer are no evidence
+_FEWEST_IN_A_STREAM = 900  # texts; fewer may be categories that have yet to recur
 _IDENTIFIER_SHARE = 0.9  # of the rows have a text of their own
 _MOST_TEXTS_TRIED = 500
 _ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d([ T]\d\d:\d\d[\d:.+\-Z]*)?")
@@ -92,11 +93,12 @@ def agree(name: str, surveys: list[Survey], most_flags: int, growing: bool) -> t
         raise ValueError(f"The ranks disagree on the type of column {name!r}. Convert it to one type on all of them.")
     if kind is None and not growing:
         return LeftOut(name, "it is empty"), False
-    if all(survey.is_identifier for survey in surveys) and not (growing and kind is Category):
+    counts = sum((survey.counts for survey in surveys), Counter[str]())
+    is_too_early = growing and 0 < len(counts) < _FEWEST_IN_A_STREAM
+    if all(survey.is_identifier for survey in surveys) and not is_too_early:
         cure = "Declare it a category" if kind is Category else "Convert it to floats"
         return LeftOut(name, f"an identifier. {cure} to keep it"), False
     if kind is None or kind is Category:
-        counts = sum((survey.counts for survey in surveys), Counter[str]())
         return Category.learn(name, counts, any(survey.keeps_case for survey in surveys), most_flags, growing)
     if kind is Date:
         days = [day for survey in surveys for day in survey.days] or [0]

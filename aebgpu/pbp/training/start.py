@@ -65,7 +65,7 @@ def start(given: Given, seed: int, ranks: Ranks) -> tuple[Model, Data]:
     young = given.streaming and sum(ranks.gather(len(given.y))) < recipe.YOUNG_STREAM
     kept = kept_rows(given.weight)
     first_summary = given.likelihood.summaries(given.y[kept])[:, 0].astype(np.float64)
-    columns, table, tallied = Columns.learn(given.source, kept, first_summary, young, ranks.gather_from)
+    columns, table, tallied = Columns.learn(given.source, kept, first_summary, given.streaming, ranks.gather_from)
     if left_out := [f"{column.name!r} ({column.reason})" for column in columns.typed if isinstance(column, LeftOut)]:
         warnings.warn(f"Left out {len(left_out):,} of X's columns: {'; '.join(left_out[:10])}.", stacklevel=2)
 
