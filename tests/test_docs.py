@@ -1,3 +1,5 @@
+import doctest
+import inspect
 import re
 import subprocess
 import sys
@@ -5,6 +7,8 @@ from pathlib import Path
 
 import pytest
 import torch
+
+import aebgpu
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -27,6 +31,19 @@ def test_examples_run(page, tmp_path, monkeypatch):
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text(encoding="utf-8"))
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pytest.mark.parametrize("name", [name for name in aebgpu.__all__ if not inspect.ismodule(getattr(aebgpu, name))])
+def test_every_public_name_has_an_example_that_runs_and_documents_its_members(name):
+    thing = getattr(aebgpu, name)
+    runner = doctest.DocTestRunner()
+    results = [runner.run(example) for example in doctest.DocTestFinder().find(thing)]
+    assert sum(each.attempted for each in results) > 0
+    assert sum(each.failed for each in results) == 0
+    if inspect.isclass(thing):
+        documentation = "".join(inspect.getdoc(each) or "" for each in thing.__mro__)
+        members = [member for member in dir(thing) if not member.startswith("_")]
+        assert [each for each in members if each not in documentation and not getattr(thing, each).__doc__] == []
 
 
 def test_importing_the_package_loads_nothing_heavy():

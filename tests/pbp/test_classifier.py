@@ -103,8 +103,10 @@ def test_bad_labels():
         PBPClassifier().fit(X, np.zeros(30))
     with pytest.raises(ValueError, match="classes must be passed"):
         PBPClassifier().partial_fit(X, y)
-    with pytest.raises(ValueError, match="cannot be sorted"):
+    with pytest.raises(ValueError, match="no label in row 1"):
         PBPClassifier().fit(X, np.array(["a", None] * 15))
+    with pytest.raises(ValueError, match="cannot be sorted"):
+        PBPClassifier().fit(X, np.array(["a", 1] * 15, object))
     model = PBPClassifier().partial_fit(X, y, classes=[0, 1, 2])
     expected = model.predict_proba(X)
     with pytest.raises(ValueError, match=r"labels \[3\], which are not among"):

@@ -1,0 +1,97 @@
+"""Memory on the host."""
+
+import sys
+import types
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import psutil
+import pytest
+import torch
+from scipy import sparse
+
+from aebgpu import PBPClassifier, PBPRegressor, fit_many
+from aebgpu.pbp.inputs.arrays import CPU
+from aebgpu.pbp.training import cohort
+from bench.memory import peak_megabytes
+
+TINY = {"hidden_layer_sizes": 3, "n_epochs": 1, "n_estimators": 2, "head": False, "device": "cpu"}
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+
+
+def assert_frugal(predict):
+    """At most twice the result, plus 200 MB."""
+    results = []
+    peak = peak_megabytes(lambda: results.append(np.asarray(predict())), CPU)["Host MB"]
+    assert peak < 2 * results[0].nbytes / 1e6 + 200
+
+
+@on_linux
+def test_many_classes():
+    X = np.random.default_rng(0).standard_normal((50_000, 4))
+    model = PBPClassifier(**TINY).fit(X[:600], np.arange(600) % 200)
+    assert_frugal(lambda: model.predict(X))
+    assert_frugal(lambda: model.predict_distribution(X).probs)
+    assert_frugal(lambda: model.predict_distribution(X[:2000]).epistemic_entropy)
+    assert_frugal(lambda: model.sample_functions(50)(X[:2000]))
+
+
+@on_linux
+def test_many_members_targets_and_draws():
+    X = np.random.default_rng(0).standard_normal((20_000, 4))
+    model = PBPRegressor(**TINY | {"n_estimators": 64, "head": True}).fit(X[:200], np.abs(np.tile(X[:200], 3)))
+    assert_frugal(lambda: model.predict(X, return_std=True))
+    d = model.predict_distribution(X[:1000])
+    assert_frugal(d.interval)
+    assert_frugal(lambda: d.sample(1000))
+    assert_frugal(lambda: model.predict_distribution(X[:60]).crps(d.mean[:60]))
+    assert_frugal(lambda: model.sample_functions(200)(X[:5000]))
+    assert_frugal(lambda: model.sample_functions(20_000)(X[:10]))
+
+
+@on_linux
+def test_a_wide_network():
+    X = np.random.default_rng(0).standard_normal((10_000, 2))
+    model = PBPRegressor(**TINY | {"hidden_layer_sizes": 4000}).fit(X[:20], X[:20, 0])
+    assert_frugal(lambda: model.predict(X))
+    assert_frugal(lambda: model.sample_functions(2)(X[:2000]))
+
+
+@on_linux
+@pytest.mark.parametrize("form", ["sparse", "memory map", "pandas", "polars"])
+def test_rows_are_never_all_converted(form, tmp_path):
+    """As float32 they would take 240 MB."""
+    if form == "sparse":
+        X = sparse.random_array((60_000, 1000), density=0.002, format="csr", rng=0)
+    elif form == "memory map":
+        X = np.lib.format.open_memmap(tmp_path / "x.npy", "w+", np.int8, (60_000, 1000))
+    else:
+        X = pd.DataFrame(np.zeros((600_000, 100), np.int8)).add_prefix("c").astype({"c0": "category"})
+        X = X if form == "pandas" else pl.from_pandas(X.astype({"c0": str}))
+    model = PBPRegressor(ramps=False, whiten=False, **TINY).fit(X[:50], np.arange(50))
+    assert_frugal(lambda: model.predict(X))
+
+
+@pytest.mark.parametrize("method", ["fit", "partial_fit", "fit_many"])
+def test_a_model_too_large_for_memory_is_refused_before_it_is_made(problem, monkeypatch, tmp_path, method):
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: types.SimpleNamespace(available=2e9))
+    model = PBPRegressor((4000, 4000), n_estimators=8, device="cpu")
+    train = (lambda *data: fit_many(model, data)) if method == "fit_many" else getattr(model, method)
+    if method == "fit":
+        model.checkpoint = tmp_path / "checkpoint"
+
+    def refused():
+        with pytest.raises(
+            MemoryError, match=r"1\d\d,\d+,\d+ weights needs about \d\.\d GB.* 2.0 GB free. Lower n_est"
+        ):
+            train(*problem(20))
+
+    assert (peak_megabytes(refused, CPU)["Host MB"] or 0) < 100
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_allocators_own_failure_names_the_cures(problem, monkeypatch):
+    monkeypatch.setattr(cohort, "minibatch", lambda *_: torch.empty(2**50))
+    with pytest.raises(MemoryError, match="too little memory.*lower n_estimators"):
+        PBPRegressor(**TINY).fit(*problem(20))
