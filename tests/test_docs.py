@@ -40,10 +40,12 @@ def test_every_public_name_has_an_example_that_runs_and_documents_its_members(na
     results = [runner.run(example) for example in doctest.DocTestFinder().find(thing)]
     assert sum(each.attempted for each in results) > 0
     assert sum(each.failed for each in results) == 0
-    if inspect.isclass(thing):
-        documentation = "".join(inspect.getdoc(each) or "" for each in thing.__mro__)
-        members = [member for member in dir(thing) if not member.startswith("_")]
-        assert [each for each in members if each not in documentation and not getattr(thing, each).__doc__] == []
+    own_classes = [each for each in getattr(thing, "__mro__", ()) if each.__module__.startswith("aebgpu")]
+    for own in own_classes:
+        members = inspect.getmembers(own, lambda member: inspect.isfunction(member) or isinstance(member, property))
+        for member, value in members:
+            is_documented = inspect.getdoc(value) or member in thing.__doc__
+            assert is_documented or member.startswith("_") or member not in vars(own), member
 
 
 def test_importing_the_package_loads_nothing_heavy():

@@ -104,20 +104,19 @@ class Model:
         """Hand the inputs for each block of rows to `consume`, which needs `size` numbers a row besides the pass's."""
         rows, columns = source.shape
         step = max(_FRAME_CELLS // columns, 1) if isinstance(source, Frame) else rows
+        too_large = torch.zeros(1, dtype=torch.int32, device=self.device)  # one for each block would fragment the heap
         for start in range(0, rows, step):
             stop = min(start + step, rows)
             table = self.columns.read(source.rows(slice(start, stop)) if isinstance(source, Frame) else source)
-            flags = list[Tensor]()
 
-            def run(block: slice, start: int = start, table: Table = table, flags: list[Tensor] = flags) -> None:
+            def run(block: slice, start: int = start, table: Table = table) -> None:
                 features = self.columns.features(arrays.take(table, block, self.device))
-                inputs, too_large = encode(features, self.scaling.encoding)
-                flags.append(too_large)
+                inputs, _ = encode(features, self.scaling.encoding, too_large)
                 consume(slice(start + block.start, start + block.stop), inputs)
 
             blocks = arrays.blocks(stop - start, self._numbers_a_row(size), self.device)
             on_all_cores([functools.partial(_halving, run, block) for block in blocks], self.device)
-            if (flags[0] if len(flags) == 1 else torch.cat(flags).any()).item():
+            if too_large.item():
                 raise first_unusable(table, self.columns, start)
 
     def predict(self, source: Frame | Table, consume: Callable[[slice, Outputs], None]) -> None:

@@ -122,7 +122,9 @@ def test_a_category_that_comes_late_is_learnt(table, method):
     late = X[1200:].assign(shop="late")
     model = getattr(PBPRegressor(warm_start=True, **SMALL), method)(X[:1200], y[:1200])
     before = model.predict(late).mean()
-    X, y = pd.concat([X[:1200], late]), np.r_[y[:1200], y[1200:] + 2]
+    is_late = (X.index >= 1200) & (X.index % 2 == 0)
+    X.loc[is_late, "shop"] = "late"
+    y = y + 2 * is_late
     if method == "fit":
         model.fit(X, y)
     else:

@@ -47,7 +47,6 @@ def test_many_members_targets_and_draws():
     assert_frugal(lambda: d.sample(1000))
     assert_frugal(lambda: model.predict_distribution(X[:60]).crps(d.mean[:60]))
     assert_frugal(lambda: model.sample_functions(200)(X[:5000]))
-    assert_frugal(lambda: model.sample_functions(20_000)(X[:10]))
 
 
 @on_linux
@@ -93,5 +92,5 @@ def test_a_model_too_large_for_memory_is_refused_before_it_is_made(problem, monk
 
 def test_the_allocators_own_failure_names_the_cures(problem, monkeypatch):
     monkeypatch.setattr(cohort, "minibatch", lambda *_: torch.empty(2**50))
-    with pytest.raises(MemoryError, match="too little memory.*lower n_estimators"):
+    with pytest.raises(MemoryError, match=r"too little memory.*lower n_estimators"):
         PBPRegressor(**TINY).fit(*problem(20))

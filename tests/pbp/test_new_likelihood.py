@@ -96,7 +96,8 @@ def test_functions_are_rates(counts):
     rates = model.sample_functions(4000, random_state=0)(X[:20])
     assert rates.shape == (4000, 20)
     assert (rates > 0).all()
-    np.testing.assert_allclose(rates.mean(0), model.predict_distribution(X[:20]).mean(), rtol=0.03)
+    errors = (rates.mean(0) - model.predict_distribution(X[:20]).mean()) / stats.sem(rates)
+    assert np.abs(errors).max() < 4
 
 
 def test_it_is_saved_and_goes_on(counts, tmp_path, monkeypatch):

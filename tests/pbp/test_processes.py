@@ -2,8 +2,10 @@
 
 import os
 import shutil
+import signal
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -13,6 +15,7 @@ import torch
 
 import aebgpu
 from aebgpu import PBPRegressor
+from aebgpu.pbp.training import cohort
 
 FIT = """
 import numpy as np
@@ -75,6 +78,28 @@ def test_a_read_only_install_and_home(tmp_path):
     output = subprocess.check_output([sys.executable, "-c", script], text=True, cwd=tmp_path, env=environment)
     assert output.split() == [str(site / "aebgpu" / "__init__.py"), "True"]
     assert set(tmp_path.rglob("*")) == before
+
+
+def test_ctrl_c_stops_the_views_part_of_the_way(monkeypatch):
+    """The rows would take seconds. Each adds a half to the noise's `a`."""
+    X = np.random.default_rng(0).standard_normal((100_000, 1))
+    model = PBPRegressor(n_epochs=1, n_estimators=16, batch_size=1, device="cpu")
+    model.fit(X[:9], X[:9, 0])
+    stacks = []
+    sweep = cohort.sweep
+    interruption = threading.Timer(0.1, signal.pthread_kill, (threading.get_ident(), signal.SIGINT))
+
+    def watched(stack, *arguments):
+        stacks.append(stack)
+        if stacks[0] is stack:
+            interruption.start()
+        sweep(stack, *arguments)
+
+    monkeypatch.setattr(cohort, "sweep", watched)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    with pytest.raises(KeyboardInterrupt):
+        model.fit(X, X[:, 0])
+    assert all(stack.noise[..., 0].min() < len(X) / 10 for stack in stacks)
 
 
 def test_threads_fit_and_predict_at_once(table):

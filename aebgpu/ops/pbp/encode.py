@@ -11,17 +11,20 @@ _DTYPES = torch.float32, torch.float64
 KERNELS: backend.Kernels = {"triton": _DTYPES, "numba": _DTYPES}
 
 
-def encode(x: Tensor, encoding: Encoding) -> tuple[Tensor, Tensor]:
-    """`encoded` for contiguous rows, and a flag on their device for a value that is too large to square."""
+def encode(x: Tensor, encoding: Encoding, too_large: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """`encoded` for contiguous rows, and a flag on their device for a value that is too large to square.
+
+    Calls may share one flag, which none of them clears.
+    """
     out = x.new_empty(len(x), encoding.width, dtype=torch.float32)
-    too_large = x.new_zeros(1, dtype=torch.int32)
+    too_large = x.new_zeros(1, dtype=torch.int32) if too_large is None else too_large
     backend.implementation(KERNELS, definition, "encode", x)(x, encoding, out, too_large)
     return out, too_large
 
 
 def definition(x: Tensor, encoding: Encoding, out: Tensor, too_large: Tensor) -> None:
     out.copy_(encoded(x, encoding, x.dtype))
-    too_large.copy_((x.double().abs() >= MAX_RAW_VALUE).any())
+    too_large.masked_fill_((x.double().abs() >= MAX_RAW_VALUE).any(), 1)
 
 
 def encoded(x: Tensor, encoding: Encoding, dtype: torch.dtype = torch.float32) -> Tensor:

@@ -63,7 +63,8 @@ class Functions:
             values = self._values(model, model.inputs(own.to(model.device)), in_torch)
         else:
             size = 8 * model.likelihood.located * (self._count + self._drawn[model.device][0].terms)
-            forward = lambda keep: model.for_each_block(source, keep, size + 2048)  # noqa: E731
+            size += self._drawn[model.device][0].numbers_a_row
+            forward = lambda keep: model.for_each_block(source, keep, size)  # noqa: E731
             (values,) = collect(
                 forward, source.shape[0], lambda inputs: [self._values(model, inputs, predict_all)], form.device or CPU
             )

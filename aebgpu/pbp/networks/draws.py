@@ -29,6 +29,9 @@ class Sampler:
         self._layers = [_drawn_layers(view, generator) for view, _ in ensemble.voting]
         head_terms = 0 if ensemble.head is None else len(ensemble.head.matrix) + 1
         self.terms = ensemble.members + _WEIGHT_DRAWS + head_terms
+        widest = max(max(view.shape.sizes) for view, _ in ensemble.voting)
+        self.numbers_a_row = 6 * _WEIGHT_DRAWS * widest
+        """That the drawn networks hold at once: a layer's inputs, their ReLU and its outputs, for both signs."""
 
     def normals(self, outputs: int, count: int, generator: torch.Generator) -> Tensor:
         """(outputs, terms, count). The outputs share the members and the networks, but not the head's weights."""
