@@ -45,7 +45,7 @@ def run_interruptibly(function: Callable[..., None], jobs: int, work: int, *argu
     running: list[Future[None]] = []
     try:  # Python handles a signal only if this thread stays out of the kernel
         running.extend(submit(_pool(), share) for share in shares)
-        wait(running)
+        _await(running)
     finally:
         cancelled[0] = 1
         _finish(running)
@@ -58,6 +58,7 @@ def run_tasks(tasks: Sequence[Callable[[], None]], threads: int) -> None:
     pool = ThreadPoolExecutor(threads, initializer=setattr, initargs=(_task, "cancelled", cancelled))
     try:
         for running in [submit(pool, task) for task in tasks]:
+            _await([running])
             running.result()
     finally:
         cancelled[0] = 1
@@ -88,6 +89,12 @@ def _run(shares: list[Callable[[], None]]) -> None:
         shares[0]()
     finally:
         _finish(running)
+
+
+def _await(running: list[Future[None]]) -> None:
+    """In short spells: polars installs a handler of Ctrl-C after which an endless wait would just go on."""
+    while wait(running, timeout=0.05).not_done:
+        pass
 
 
 def _finish(running: list[Future[None]]) -> None:
