@@ -114,6 +114,8 @@ class _Operators(TorchDispatchMode):
         if _is_gpu(kwargs.get("device")):
             device = kwargs["device"]
             kwargs = kwargs | {"device": CPU}
+        elif func is aten.scalar_tensor.default:  # a backward pass may span devices, and any of them reads a CPU scalar
+            device = None
         else:
             device = devices[0] if devices else None if operands else _state.inherited
         if device is None or str(kwargs.get("device")) == "meta":

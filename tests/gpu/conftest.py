@@ -1,0 +1,1 @@
+from tests.pbp.conftest import problem, table  # noqa: F401
