@@ -1,7 +1,6 @@
 """The command line's grammar. It imports nothing heavy, so that `--help` is instant."""
 
 import argparse
-import codecs
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +13,7 @@ _VALUES: dict[str, Any] = _COLUMNS | {"metavar": "VALUE"}
 
 
 def build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="aebgpu", description="Bayesian neural networks: from a data file to predictions with error bars."
-    )
+    parser = argparse.ArgumentParser("aebgpu", description="From a data file to predictions with error bars.")
     commands = parser.add_subparsers(dest="command", required=True)
 
     def command(name: str, summary: str) -> argparse.ArgumentParser:
@@ -26,7 +23,6 @@ def build_parser() -> argparse.ArgumentParser:
 
     command("demo", "train on a small real data set and show the result")
     _add_training(command("fit", "train a model on a table"))
-
     predict = command("predict", "write one prediction for each row of a table")
     predict.add_argument("--out", type=Path, help="a .csv, .tsv or .parquet file (default: standard output)")
 
@@ -84,7 +80,7 @@ def _add_table(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--decimal", choices=(".", ","), metavar="MARK", help="the decimal mark: . or ,")
     group.add_argument("--header", action=argparse.BooleanOptionalAction, help="whether the first row holds names")
     group.add_argument("--skip-lines", type=natural, metavar="N", help="the number of lines above the table")
-    group.add_argument("--encoding", type=encoding, default="utf-8", help="such as cp1252 or utf-16 (default: utf-8)")
+    group.add_argument("--encoding", default="utf-8", help="such as cp1252 or utf-16 (default: utf-8)")
 
 
 def natural(text: str, least: int = 0) -> int:
@@ -101,11 +97,3 @@ def fraction(text: str) -> float:
     if not 0 < float(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not between 0 and 1")
     return float(text)
-
-
-def encoding(text: str) -> str:
-    try:
-        "".encode(text)
-    except LookupError:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a known text encoding") from None
-    return "utf-8-sig" if codecs.lookup(text).name == "utf-8" else text  # the same, less a byte-order mark

@@ -25,6 +25,6 @@ def run(options: argparse.Namespace) -> None:
         seconds.append(time.perf_counter() - start)
     (scores,) = regression_scores(model.predict_distribution(X_test), y_test)
     baseline = ((y_test - y.mean()) ** 2).mean() ** 0.5
-    print_scores(f"On {len(y_test)} others, for whom the mean alone has RMSE {baseline:.4g}:", scores)
+    print_scores({"progression": scores}, f"{len(y_test)} others, for whom the mean alone has RMSE {baseline:.4g}")
     print(f"Backend: {backend.choose(sweep.KERNELS, device, torch.float32).backend} on {device}")
     print(f"Time: {seconds[1]:.2f} s a fit; {seconds[0]:.1f} s for the first, which loads or compiles the kernels")

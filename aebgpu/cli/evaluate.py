@@ -23,8 +23,7 @@ def run(options: argparse.Namespace) -> None:
         level = {} if hasattr(model, "classes_") else {"level": options.level}
         print(json.dumps({"rows": rows, **level, **(scores[targets[0]] if len(scores) == 1 else {"targets": scores})}))
     else:
-        for name in targets:
-            print_scores(f"Target {quoted(name)} on {count(rows, 'row')}:", scores[name], options.level)
+        print_scores(scores, count(rows, "row"), options.level)
 
 
 def with_targets(frame: pd.DataFrame, targets: list[str]) -> pd.DataFrame:
@@ -43,13 +42,12 @@ def score(model: Any, frame: pd.DataFrame, targets: list[str], level: float, plo
         y = _class_codes(frame[targets[0]], [*map(spelling, model.classes_)])
         scores = [classification_scores(model.predict_proba(X), y)]
     else:
-        y = frame[targets].to_numpy(np.float64)
         seen = model.model_.likelihood.seen
-        ranges = zip(y.T, seen.low.tolist(), seen.high.tolist(), strict=True)
+        ranges = zip(frame[targets].to_numpy(float).T, seen.low.tolist(), seen.high.tolist(), strict=True)
         with reworded(X.index):
             counts = ~np.any([find_placeholders(column, False, (low, high)) for column, low, high in ranges], axis=0)
         X = X[counts]
-        y = y[counts]
+        y = frame[targets].to_numpy(float)[counts]
         with reworded(X.index):
             distribution = model.predict_distribution(X)
             scores = regression_scores(distribution, y, level)

@@ -20,8 +20,6 @@ from aebgpu.cli.reading.table import Form
 from aebgpu.pbp.inputs.categories import spelling
 from aebgpu.pbp.training import data, folds
 
-_MOST_CLASSES = 1000
-
 
 def run(options: argparse.Namespace) -> None:
     check_output(options.out, options.table, replaces=is_model)
@@ -51,8 +49,7 @@ def run(options: argparse.Namespace) -> None:
     model.save(options.out)
     _describe(model, form.targets)
     print(f"Trained on {count(len(y), 'row')} in {seconds:.1f} s on {model.device_}. Wrote {options.out}.")
-    for name in scores:
-        print_scores(f"Target {quoted(name)} on {count(rows, 'held-out row')}:", scores[name])
+    print_scores(scores, count(rows, "held-out row"))
 
 
 def read_training_table(options: argparse.Namespace) -> tuple[pd.DataFrame, Form, str | None]:
@@ -71,8 +68,10 @@ def read_training_table(options: argparse.Namespace) -> tuple[pd.DataFrame, Form
     form = Form(targets=[*targets], has_header=table.has_header)
     frame = read_columns(table, positions, kinds, form, options)
     form.names = table.names
-    for name in as_numbers.keys() & positions:
-        frame[name] = frame[name].astype(float)  # which is never taken for an identifier
+    for name, column in frame.items():  # only integers are taken for identifiers, and exports write 1 as 1.0
+        is_whole = column.dtype == float and np.array_equal(column, column.to_numpy().round().clip(-1e15, 1e15))
+        if is_whole or name in as_numbers:
+            frame[name] = column.astype(float if name in as_numbers else int)
     header = "with" if table.has_header else "without"
     print(f"Read {count(len(frame), 'row')} and {count(len(table.names), 'column')}, {header} a header.", flush=True)
     return frame, form, next(iter(groups), None)
@@ -88,15 +87,13 @@ def _class_labels(y: pd.DataFrame, options: argparse.Namespace) -> pd.Series | N
     if must_be_numbers or (not others and column.nunique() != 2):
         return None
     labels = column.astype(object).map({value: spelling(value) for value in column.unique()})
-    counts = labels.value_counts()
-    subject = f"the target {quoted(column.name)}, with values such as {quoted(counts.index[0])},"
-    if column.dtype != "category" and (column.dtype.kind in "mM" or len(counts) > max(len(labels) / 2, 2)):
-        raise ValueError(f"{subject} holds no numbers. If it really holds classes, pass --task classification.")
-    if not 1 < len(counts) <= _MOST_CLASSES:
-        raise ValueError(f"{subject} has {len(counts):,} of them. Classification takes 2 to {_MOST_CLASSES:,}.")
-    if counts.index.str.fullmatch(r"0|-?[1-9][0-9]{0,17}").all():
+    distinct = labels.drop_duplicates()
+    if column.dtype != "category" and (column.dtype.kind in "mM" or len(distinct) > max(len(labels) / 2, 2)):
+        problem = f"the target {quoted(column.name)} holds no numbers, but values such as {quoted(distinct.iloc[0])}"
+        raise ValueError(f"{problem}. If these really are classes, pass --task classification.")
+    if distinct.str.fullmatch(r"0|-?[1-9][0-9]{0,17}").all():
         return labels.astype(np.int64)
-    return labels == "True" if set(counts.index) == {"True", "False"} else labels
+    return labels == "True" if set(distinct) == {"True", "False"} else labels
 
 
 def _drawn(frame: pd.DataFrame, targets: list[str], units: Any, options: argparse.Namespace) -> np.ndarray:
@@ -110,12 +107,9 @@ def _drawn(frame: pd.DataFrame, targets: list[str], units: Any, options: argpars
 
 
 def _estimator(has_classes: bool, options: argparse.Namespace) -> Any:
-    settings = {
-        "hidden_layer_sizes": options.hidden and tuple(options.hidden),
-        "n_epochs": options.epochs,
-        "n_estimators": options.members,
-        "target": None if options.task in ("regression", "classification") else options.task,
-    }
+    sizes = {"hidden_layer_sizes": tuple(options.hidden or ()), "n_estimators": options.members}
+    target = None if options.task in ("regression", "classification") else options.task
+    settings = sizes | {"n_epochs": options.epochs, "target": target}
     regressor = aebgpu.PBPRegressor.paper if options.paper else aebgpu.PBPRegressor
     make = aebgpu.PBPClassifier if has_classes else regressor
     given = {name: value for name, value in settings.items() if value}

@@ -17,10 +17,9 @@ _IN_OPTIONS = {
     r"device='([\w:]+)'": r"--device \1",
     "n_estimators": "--members",
     "hidden_layer_sizes": "--hidden",
-    "^groups": "--groups",
-    r"(?<!')\by(?= (is|has|contains))": "the target",
-    r"(?<!')\bX(?='s| (has|contains))": "the table",
-    r" \(counting from 0\)": "",
+    "^groups(?= has)": "--groups",
+    r"\by(?= (is|has|contains))": "the target",
+    r"\bX(?='s| (has|contains))": "the table",
 }
 
 
@@ -33,10 +32,10 @@ def reworded(index: Any = ()) -> Iterator[None]:
     """Give the estimator's warnings and errors in options, and in the places of the rows that have this `index`."""
 
     def reword(message: object) -> str:
-        text = str(message)
+        text = str(message).replace(" (counting from 0)", "")
         for python, option in _IN_OPTIONS.items():
-            text = re.sub(python, option, text)
-        return re.sub(r"\brow (\d+)", lambda row: place(index, int(row[1])), text) if len(index) else text
+            text = re.sub(f"(?<!')(?:{python})", option, text)  # not in a quoted name
+        return re.sub(r"(?<!')\brow (\d+)", lambda row: place(index, int(row[1])), text) if len(index) else text
 
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: note(reword(message))

@@ -5,9 +5,7 @@ from typing import Any
 import numpy as np
 
 Scores = dict[str, float]
-
 _LABELS = {"rmse": "RMSE", "crps": "CRPS", "coverage": "Coverage of {:.4g}% intervals"}
-_SHARES = ("coverage", "accuracy")
 
 
 def regression_scores(distribution: Any, y: np.ndarray, level: float = 0.9) -> list[Scores]:
@@ -24,18 +22,18 @@ def regression_scores(distribution: Any, y: np.ndarray, level: float = 0.9) -> l
 
 def classification_scores(probabilities: np.ndarray, y: np.ndarray) -> Scores:
     """`y` holds column numbers. -1, a class that the model lacks, is an error that the log-loss cannot price."""
-    known = np.flatnonzero(y >= 0)
-    of_truth = probabilities[known, y[known]].clip(np.finfo(probabilities.dtype).tiny)
+    of_truth = probabilities[y >= 0, y[y >= 0]].clip(np.finfo(probabilities.dtype).tiny)
     return {"accuracy": float(np.mean(probabilities.argmax(axis=1) == y)), "log_loss": float(-np.log(of_truth).mean())}
 
 
 def leading_importances(model: Any) -> dict[str, float]:
     shares = zip(model.column_kinds_, model.feature_importances_, strict=True)
-    return dict(sorted(shares, key=lambda each: -each[1])[:10])
+    return {name: share for name, share in sorted(shares, key=lambda each: -each[1])[:10] if share >= 0.005}
 
 
-def print_scores(title: str, scores: Scores, level: float = 0.9) -> None:
-    print(title)
-    for key, value in scores.items():
-        label = _LABELS.get(key, key.replace("_", "-").capitalize()).format(100 * level)
-        print(f"  {label:<28}{value:{'.1%' if key in _SHARES else '.5g'}}")
+def print_scores(by_target: dict[str, Scores], rows: str, level: float = 0.9) -> None:
+    for name, scores in by_target.items():
+        print(f"Target {name!r} on {rows}:")
+        for key, value in scores.items():
+            label = _LABELS.get(key, key.replace("_", "-").capitalize()).format(100 * level)
+            print(f"  {label:<28}{value:{'.1%' if key in ('coverage', 'accuracy') else '.5g'}}")

@@ -10,7 +10,7 @@ import aebgpu
 from aebgpu.cli.messages import count, listed, note, quoted
 from aebgpu.cli.reading.columns import read_columns
 from aebgpu.cli.reading.files import open_table
-from aebgpu.cli.reading.numbers import MISSING
+from aebgpu.cli.reading.notation import MISSING
 from aebgpu.cli.reading.table import Form, Table
 
 ANNOTATION = "command_line"
@@ -18,8 +18,6 @@ ANNOTATION = "command_line"
 
 def load_model_and_rows(options: argparse.Namespace) -> tuple[Any, pd.DataFrame, list[str]]:
     """The model, its columns with the targets that `evaluate` needs, and the targets' names."""
-    for path in (options.model, options.table):
-        path.stat()  # a mistyped name is reported before the slow imports
     model = aebgpu.load(options.model, device=options.device)
     columns = model.model_.columns
     categories = [column for column in columns.used if column.kind == "category"]

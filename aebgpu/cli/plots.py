@@ -21,13 +21,13 @@ _LEVELS = np.linspace(0.05, 0.95, 10)
 @matplotlib.rc_context({"text.parse_math": False})  # a name with dollar signs is not a formula
 def draw_report(model: Any, X: Any, y: np.ndarray, targets: list[str], path: Path) -> None:
     shown = np.random.default_rng(0).permutation(len(y))[:_MOST_ROWS]
-    names = targets[:_MOST_TARGETS]
-    figure = Figure(figsize=(15, 4.5 * len(names)), layout="constrained")
-    axes = figure.subplots(len(names), 3, squeeze=False)
+    n_targets = min(len(targets), _MOST_TARGETS)
+    figure = Figure(figsize=(15, 4.5 * n_targets), layout="constrained")
+    axes = figure.subplots(n_targets, 3, squeeze=False)
     if hasattr(model, "classes_"):
         _draw_classification(axes[0], model.predict_proba(X.iloc[shown]), y[shown], model.classes_)
     else:
-        _draw_regression(axes, model.predict_distribution(X.iloc[shown]), y[shown], names)
+        _draw_regression(axes, model.predict_distribution(X.iloc[shown]), y[shown], targets)
     importances = leading_importances(model)
     axes[0, 2].barh(range(len(importances)), importances.values(), tick_label=[name[:30] for name in importances])
     axes[0, 2].set(title="Most important columns", xlabel="Share of importance", ylim=(len(importances), -1))

@@ -14,7 +14,7 @@ from aebgpu.cli.messages import count, note
 from aebgpu.cli.models import load_model_and_rows
 from aebgpu.cli.outputs import check_output
 from aebgpu.cli.reading.files import COMPRESSORS
-from aebgpu.cli.reading.numbers import amount
+from aebgpu.cli.reading.notation import amount
 from aebgpu.files import replacing
 
 
@@ -25,27 +25,24 @@ def run(options: argparse.Namespace) -> None:
     if suffix in (".npy", ".npz", ".xlsx", ".xls", ".ods", ".json", ".zip", ".zst", ".tar"):
         raise ValueError(f"Cannot write {path} in that format. End its name in .csv, .tsv or .parquet.")
     model, X, targets = load_model_and_rows(options)
-    is_parquet = suffix in (".parquet", ".pq")
-    if hasattr(model, "classes_"):
-        columns = _classes(model, X, is_parquet)
-    else:
-        columns = _numbers(model, X, targets, options.level)
+    is_text = suffix not in (".parquet", ".pq")
+    columns = _classes(model, X, is_text) if hasattr(model, "classes_") else _numbers(model, X, targets, options.level)
     if path is None:
         return _write_text(columns, sys.stdout.buffer, ",")
     with replacing(path) as draft, COMPRESSORS.get(suffix, lambda file, _: nullcontext(file))(draft, "wb") as file:
-        if is_parquet:
-            pyarrow.parquet.write_table(pyarrow.table(columns), file)
-        else:
+        if is_text:
             _write_text(columns, file, "\t" if ".tsv" in path.name.lower() else ",")
+        else:
+            pyarrow.parquet.write_table(pyarrow.table(columns), file)
     return note(f"Wrote {count(len(X), 'row')} to {path}.")
 
 
-def _classes(model: Any, X: pd.DataFrame, is_parquet: bool) -> dict[str, np.ndarray]:
+def _classes(model: Any, X: pd.DataFrame, is_text: bool) -> dict[str, np.ndarray]:
     """In text, an apostrophe goes before each label that a spreadsheet would run as a formula."""
     probabilities = model.predict_proba(X)
     names = [*map(str, model.classes_)]
     inert = [f"'{name}" if name[1:] and name[0] in "=+-@" and not amount(name) else name for name in names]
-    labels = (model.classes_ if is_parquet else np.array(inert, object))[probabilities.argmax(axis=1)]
+    labels = (np.array(inert, object) if is_text else model.classes_)[probabilities.argmax(axis=1)]
     return {"label": labels} | {f"probability_{name}": probabilities[:, i] for i, name in enumerate(names)}
 
 

@@ -96,7 +96,7 @@ def test_dates(column, day, clock):
         (["2024-03-01 10:00:00 UTC"], ["2024-03-01 10:00"]),
         (["3/1/2024 1:05 PM", "3/13/2024", "March 4th, 2024"], ["2024-03-01 13:05", "2024-03-13", "2024-03-04"]),
         (["1 May 2024", "2 June 2024", "3 Jul 2024"], ["2024-05-01", "2024-06-02", "2024-07-03"]),
-        (["2024-03", "Apr 2024"], ["2024-03-01", "2024-04-01"]),
+        (["2024-03", "Apr 2024", "May-24", "06/2024"], ["2024-03-01", "2024-04-01", "2024-05-01", "2024-06-01"]),
     ],
 )
 def test_dates_in_mixed_spellings(column, cells, moments):
@@ -172,6 +172,11 @@ def test_codes_read_as_numbers_are_noted(column, capsys):
     assert column(["01234", "98765"]).tolist() == [1234, 98765]
     assert "holds '01234'. If these are codes, use --text" in capsys.readouterr().err
     assert column(["01234", "98765"], "--text x").tolist() == ["01234", "98765"]
+
+
+def test_whole_numbers_are_integers_however_they_are_written(column):
+    assert [column(cells).dtype for cells in (["1.0", "2.0"], ["$1", "$2"], ["1e-12", "2"])] == [int, int, float]
+    assert column(["1", "2"], "--numbers x").dtype == float
 
 
 def test_each_column_has_its_own_decimal_mark(read):

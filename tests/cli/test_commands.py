@@ -77,6 +77,9 @@ def test_classification_keeps_labels_as_text(table, run):
     ("command", "message"),
     [
         ("fit absent.csv --target y --out m", "absent.csv: No such file"),
+        ("fit t.csv --target y --out m --encoding nonsense", "is not nonsense text"),
+        ("fit t.csv --target n_estimators --out m", "no column 'n_estimators'"),
+        ("fit t.csv --target kind --out m --train-rows 1", "the target has only one class"),
         ("fit t.csv --target y --out link.csv", "is an input"),
         ("fit t.csv --target y --out absent/m", "folder is missing"),
         ("fit t.csv --target kind --out m --paper", "--paper take only numbers"),
@@ -95,7 +98,7 @@ def test_classification_keeps_labels_as_text(table, run):
         ("predict m t.csv --out other", "another kind of file"),
         ("export m --out p.csv", "another kind of file"),
         ("export t.csv --out m.onnx", "not a safetensors file"),
-        ("predict m t.csv --out p.csv.zst", "in that format"),
+        ("predict m t.csv --out p.zip", "in that format"),
         ("predict t.csv m", "t.csv"),
         ("evaluate m bad.csv", "no column 'y'"),
         ("evaluate m t.csv --plot r.xyz", "xyz"),

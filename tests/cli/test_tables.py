@@ -100,7 +100,7 @@ def test_damaged_first_row_is_no_title(read):
 
 
 def test_rows_know_their_lines(read):
-    with pytest.warns(UserWarning, match="runs over several lines"):
+    with pytest.warns(UserWarning, match="line 3: a quoted value runs over several lines"):
         frame = read('x,t,y\n,,\n1,"a\n\nb",2\n,,\n3,5" nail,4\n\n5,"a,""b",6\n\n')
     assert frame.t.to_dict() == {3: "a\n\nb", 7: '5" nail', 9: 'a,"b'}
 

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from aebgpu.cli.messages import listed, note, place, quoted
-from aebgpu.cli.reading import dates, numbers
+from aebgpu.cli.reading import notation
 from aebgpu.cli.reading.table import Form, Table
 
 _KINDS_OF_DTYPE = {"M": "date", "m": "duration", **dict.fromkeys("biuf", "number")}
@@ -28,15 +28,15 @@ def read_columns(table: Table, positions: dict, kinds: dict, form: Form, options
             raise ValueError(f"{place(cells.index, -1)}: {quoted(value)} marks a row of totals. Remove that row.")
     form.missing += options.missing
     form.not_missing += options.not_missing
-    columns = {name: cells[position].rename(name, copy=False) for name, position in positions.items()}
+    columns = {name: pd.Series(cells[position], name=name) for name, position in positions.items()}
     untyped = [name for name in columns if not _is(columns[name], kinds.get(name)) or form.units.get(name) == "%"]
     texts = {name: _Text(columns[name], kinds.get(name), form) for name in untyped}
 
     shown = {name: marks[position] for name, position in positions.items() if position in marks}
-    shown |= {name: numbers.decimal_mark(text.some) for name, text in texts.items() if text.kind == "number"}
+    shown |= {name: notation.decimal_mark(text.some) for name, text in texts.items() if text.kind == "number"}
     form.decimals = _settled(shown, options.decimal, form.decimals)
     expected = {name: options.date_order or form.date_orders.get(name) for name in texts if texts[name].kind == "date"}
-    shown = {name: dates.date_order(texts[name].distinct.dropna(), order) for name, order in expected.items()}
+    shown = {name: notation.date_order(texts[name].distinct.dropna(), order) for name, order in expected.items()}
     form.date_orders = _settled(shown, options.date_order, form.date_orders)
     columns |= {name: text.typed(table.delimiter == ";") for name, text in texts.items()}
 
@@ -44,19 +44,19 @@ def read_columns(table: Table, positions: dict, kinds: dict, form: Form, options
     for name, column in columns.items():
         if form.missing and column.dtype.kind in "iuf":
             columns[name] = column.mask(column.isin(placeholders.astype("f4" if column.dtype == "f4" else "f8")))
-    if gaps := [f"{quoted(name)} ({n:,})" for name, column in columns.items() if (n := column.isna().sum())]:
+    if gaps := [f"{quoted(name)} ({n:,})" for name, column in columns.items() if (n := pd.isna(column.values).sum())]:
         note(f"Missing values: {listed(gaps)}.")
     return pd.DataFrame(columns, copy=False)
 
 
 def _is(column: pd.Series, kind: str | None) -> bool:
     own_kind = _KINDS_OF_DTYPE.get(column.dtype.kind, "text")
-    return own_kind != "text" and kind in (own_kind, None) and not (own_kind == "number" and np.isinf(column).any())
+    return (kind or own_kind) == own_kind != "text" and not (own_kind == "number" and np.isinf(column.values).any())
 
 
 def _settled(shown: dict[str, str], option: str | None, earlier: dict[str, str]) -> dict[str, str]:
     """For each column, the convention that it shows, or else the option, the training file's or its neighbours'."""
-    clear = {name: each for name, each in shown.items() if each not in ("", numbers.UNCLEAR)}
+    clear = {name: each for name, each in shown.items() if each not in ("", notation.UNCLEAR)}
     if any((earlier.get(name) or each) != each for name, each in clear.items()):
         earlier = {}  # this file comes from elsewhere
     usual = next(iter(clear.values())) if len(set(clear.values())) == 1 else ""
@@ -75,9 +75,9 @@ class _Text:
         except TypeError:
             raise ValueError(f"Column {quoted(column.name)} holds lists. Split it, or pass it to --drop.") from None
         self._all = pd.Series(values.astype(str), dtype="string[pyarrow]").str.strip()
-        self.distinct = self._all.mask(self._all.isin([*numbers.MISSING, *form.missing]))
+        self.distinct = self._all.mask(self._all.isin([*notation.MISSING, *form.missing]))
         self.some = self.distinct.dropna()[:: len(values) // 500 + 1].tolist()
-        amounts = {text: found[1] for text in self.some if (found := numbers.amount(text))}
+        amounts = {text: found[1] for text in self.some if (found := notation.amount(text))}
         self._unit = statistics.mode(amounts.values() or [""])
         self._is_declared = kind == "category" or (column.dtype == "category" and not kind)
         self.kind = "category" if self._is_declared else kind or self._likely_kind(amounts)
@@ -97,16 +97,15 @@ class _Text:
 
     def _likely_kind(self, amounts: dict[str, str]) -> str:
         """That of most values. A few numbers with a unit, or beside a word that recurs ("3+"), name categories."""
-        fits = {kind: len([*filter(re.compile(each).fullmatch, self.some)]) for kind, each in dates.PATTERNS.items()}
+        fits = {kind: len([*filter(re.compile(each).fullmatch, self.some)]) for kind, each in notation.TIMES.items()}
         alike = [text for text, unit in amounts.items() if unit == self._unit]
         others = np.flatnonzero(self.distinct.notna() & ~self.distinct.isin(alike))
-        is_bare = re.fullmatch(f"%|{numbers.CURRENCY}|", self._unit)
+        is_bare = re.fullmatch(f"%|{notation.CURRENCY}|", self._unit)
         if len(alike) > _FEW or (is_bare and np.isin(self._codes, others).sum() == len(others)):
             fits["number"] = len(alike)
-        if all(text.lower() in _BOOLEANS for text in self.some):
-            fits["number"] = len(self.some)
         kind = max(fits, key=fits.__getitem__)
-        return kind if 2 * fits[kind] > len(self.some) else "category"
+        are_booleans = self.some and all(text.lower() in _BOOLEANS for text in self.some)
+        return "number" if are_booleans else kind if 2 * fits[kind] > len(self.some) else "category"
 
     def _categories(self, booleans: pd.Series) -> pd.Series:
         form = self._form
@@ -125,15 +124,14 @@ class _Text:
         if (mark := self._form.decimals[name]) not in (".", ","):  # with semicolons, 1.234 is often 1234
             is_doubtful = self.distinct.str.contains(r"\d[.,]\d" if mark or has_semicolons else r"\d,\d")
             self._refuse(is_doubtful, "may have decimals or thousands. Pass its decimal mark, . or , to --decimal.")
-        values = numbers.read_numbers(self.distinct, "," if mark == "," else ".", self._unit)
-        is_whole = ((values % 1 == 0) & (values.abs() < 2**53)).all()
-        return values.astype(np.int64) if is_whole else values.mask(np.isinf(values))
+        values = notation.read_numbers(self.distinct, "," if mark == "," else ".", self._unit)
+        return values.mask(np.isinf(values))
 
     def _times(self) -> pd.Series:
         if (order := self._form.date_orders.get(self._column.name)) == "":
             problem = "may begin with the day or the month. Pass --date-order dmy, mdy or ymd."
-            self._refuse(self.distinct.str.match(dates.SHORT_DATE), problem)
-        return dates.read_times(self.distinct, self.kind, order or "dmy")
+            self._refuse(self.distinct.str.match(notation.SHORT_DATE), problem)
+        return notation.read_times(self.distinct, self.kind, order or "dmy")
 
     def _refuse(self, is_bad: pd.Series, problem: str) -> None:
         for code in np.flatnonzero(is_bad.fillna(False))[:1]:

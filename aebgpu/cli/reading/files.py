@@ -16,6 +16,7 @@ from typing import Any, TextIO
 import numpy as np
 import pandas as pd
 import pyarrow.parquet
+from python_calamine import CalamineError
 
 from aebgpu.cli.messages import listed, note, quoted
 from aebgpu.cli.reading.table import Table, check_limits, name_key
@@ -33,11 +34,10 @@ def open_table(options: argparse.Namespace, names: Collection[str] = (), had_hea
     check_limits(path, {"bytes": path.stat().st_size})
     if not path.is_file() or suffix in (".npz", ".feather", ".pkl", ".json", ".zst"):
         raise ValueError(f"{path} is not a file that aebgpu reads. Pass one of text, Excel, Parquet or .npy.")
-    if suffix in (".xlsx", ".xlsm", ".xls", ".ods"):
-        text = _sheet_as_text(path, options.sheet)
-        return TextTable(lambda: io.StringIO(text), options, set(map(name_key, names)), had_header)
     if not path.name.lower().endswith((".parquet", ".parquet.gzip", ".pq", ".npy")):
-        return TextTable(lambda: _open_text(path, options.encoding), options, set(map(name_key, names)), had_header)
+        sheet = _sheet_as_text(path, options.sheet) if suffix in (".xlsx", ".xlsm", ".xls", ".ods") else None
+        opener = (lambda: _open_text(path, options.encoding)) if sheet is None else lambda: io.StringIO(sheet)
+        return TextTable(opener, options, set(map(name_key, names)), had_header)
     frame = _read_array(path) if suffix == ".npy" else _read_parquet(path)
     header = None if [*map(str, frame)] == [*map(str, range(frame.shape[1]))] else list(frame)
     frame.index = pd.RangeIndex(1, len(frame) + 1, name=f"{path}, row")
@@ -55,7 +55,7 @@ def _blamed_for(path: Path, *errors: Any) -> Iterator[None]:
 
 def _read_array(path: Path) -> pd.DataFrame:
     with _blamed_for(path, ValueError):
-        array = np.lib.format.open_memmap(path, mode="r")
+        array = np.atleast_1d(np.lib.format.open_memmap(path, mode="r"))
     check_limits(path, {"columns": array[:1].size, "values": array.size})
     return pd.DataFrame(array.astype(array.dtype.newbyteorder("="), copy=False))
 
@@ -76,7 +76,6 @@ def _read_parquet(path: Path) -> pd.DataFrame:
 
 def _sheet_as_text(path: Path, sheet: str | None) -> str:
     """A sheet has titles and typed-in values as a text file has. Its row numbers become the line numbers."""
-    from python_calamine import CalamineError
 
     def text(cell: Any) -> str:
         spelling = " ".join(str(cell).splitlines())
@@ -95,12 +94,13 @@ def _sheet_as_text(path: Path, sheet: str | None) -> str:
 @contextlib.contextmanager
 def _open_text(path: Path, encoding: str) -> Iterator[TextIO]:
     opener = (COMPRESSORS | {".zip": _open_only_member}).get(path.suffix.lower(), open)
+    codec = re.sub("(?i)^utf.?8$", "utf-8-sig", encoding)  # the same, less a byte-order mark
     try:
-        with _blamed_for(path), io.TextIOWrapper(opener(path, "rb"), encoding) as file:
+        with _blamed_for(path), io.TextIOWrapper(opener(path, "rb"), codec) as file:
             yield file
-    except UnicodeError as error:
+    except (UnicodeError, LookupError) as error:
         cure = "Save it as UTF-8, or pass --encoding: Excel on Windows writes cp1252, or utf-16 for Unicode text."
-        raise ValueError(f"{path} is not {encoding.removesuffix('-sig')} text. {cure}") from error
+        raise ValueError(f"{path} is not {encoding} text. {cure}") from error
 
 
 def _open_only_member(path: Path, _mode: str) -> Any:

@@ -9,7 +9,7 @@ from typing import Any
 
 from aebgpu.cli.arguments import DELIMITERS
 from aebgpu.cli.messages import count, note, quoted
-from aebgpu.cli.reading.numbers import MISSING, amount
+from aebgpu.cli.reading.notation import MISSING, amount
 from aebgpu.cli.reading.table import name_key, tidy
 
 _ALIGNED_NUMBERS = re.compile(r"\d\.? {2,}[-+.]?\d")
@@ -91,7 +91,6 @@ def _is_header(fields: list[str], body: list[list[str]], keys: set[str]) -> bool
     tops = [top for top, cells in columns if 2 * sum(map(bool, map(amount, cells))) > len(cells)]
     if not tops:
         return False if any(amount(top) or top in cells for top, cells in columns) else None
-    first = int(tops[0]) if len(tops) > 2 and tops[0].isdecimal() else None
-    if first is not None and tops == [str(first + i) for i in range(len(tops))]:
+    if len(tops) > 2 and tops[0].isdecimal() and tops == [str(int(tops[0]) + i) for i in range(len(tops))]:
         return None  # years count up, and so do the names that pandas gives to columns
     return False if all(map(amount, tops)) else None if any(map(amount, tops)) else True

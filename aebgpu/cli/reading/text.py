@@ -11,11 +11,10 @@ import pandas as pd
 
 from aebgpu.cli.messages import count, quoted
 from aebgpu.cli.reading.layout import Layout, split, squeezed
-from aebgpu.cli.reading.numbers import MISSING, decimal_mark
+from aebgpu.cli.reading.notation import MISSING, decimal_mark
 from aebgpu.cli.reading.table import Table, check_limits
 
-_SAMPLE_LINES = 300
-_BLOCK = 2**22  # characters
+_BLOCK = 2**18  # characters
 _WHOLE = re.compile(r"[-+]?(0|[1-9]\d*)")  # and no code such as 007
 _RAGGED = "Mend it or, if the table was misread, pass --delimiter or --skip-lines."
 
@@ -23,6 +22,7 @@ _RAGGED = "Mend it or, if the table was misread, pass --delimiter or --skip-line
 class TextTable(Table):
     def __init__(self, opener: Callable, options: argparse.Namespace, keys: set[str], had_header: bool | None) -> None:
         self._open = opener
+        self._joined = ""
         self._keeps_empty_rows = options.command == "predict"
         n_lines = size = 1
         with opener() as file:  # first a block at a time, however far the file expands
@@ -30,8 +30,8 @@ class TextTable(Table):
                 n_lines += block.count("\n")
                 size += len(block)
                 check_limits(options.table, {"bytes": size, "values": n_lines, "characters a line": size // n_lines})
-        with opener() as file:
-            lines = [*itertools.islice(file, options.skip_lines or 0), *file.readlines(_BLOCK)[:_SAMPLE_LINES]]
+        with opener() as file:  # 300 lines, or as few as 10 long ones
+            lines = [*itertools.islice(file, (options.skip_lines or 0) + 10), *file.readlines(_BLOCK)[:290]]
         self._layout = layout = Layout(lines, options, keys, had_header)
         check_limits(options.table, {"columns": layout.width, "values": n_lines * layout.width})
         super().__init__(options.table, layout.header, layout.width)
@@ -76,8 +76,9 @@ class TextTable(Table):
         with self._open() as file:
             lines = itertools.islice(enumerate(squeezed(file, self.delimiter), 1), self._layout.lines_above, None)
             for line, text in lines:
-                width = text.count(self.delimiter) + 1
-                if '"' in text:
+                unquoted = "".join(text.split('"')[::2]) if '"' in text else text
+                width = unquoted.count(self.delimiter) + 1
+                if unquoted is not text and (width != len(self.names) or not unquoted.endswith("\n")):
                     width = len(next(split(self._continued(pieces := [text], lines, line), self.delimiter)))
                     text = "".join(pieces)
                 if not text.strip(blank) and not (self._keeps_empty_rows and width == len(self.names)):
@@ -96,7 +97,8 @@ class TextTable(Table):
     def _continued(self, pieces: list[str], lines: Iterator[tuple[int, str]], line: int) -> Iterator[str]:
         """A line and, while a quote is open, the next ones, which join the `pieces`. Two stray quotes join rows too."""
         yield pieces[0]
-        warnings.warn(f"{self.path}: a quoted value runs over several lines, which are read as one row.", stacklevel=1)
+        self._joined = self._joined or f"{self.path}, line {line}: a quoted value runs over several lines, as one row."
+        warnings.warn(self._joined, stacklevel=1)  # which is shown once
         for _, text in lines:
             pieces.append(text)
             yield text
