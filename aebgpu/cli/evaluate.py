@@ -40,7 +40,8 @@ def score(model: Any, frame: pd.DataFrame, targets: list[str], level: float, plo
     X = frame.drop(columns=targets)
     if hasattr(model, "classes_"):
         y = _class_codes(frame[targets[0]], [*map(spelling, model.classes_)])
-        scores = [classification_scores(model.predict_proba(X), y)]
+        with reworded(X.index):
+            scores = [classification_scores(model.predict_proba(X), y)]
     else:
         seen = model.model_.likelihood.seen
         ranges = zip(frame[targets].to_numpy(float).T, seen.low.tolist(), seen.high.tolist(), strict=True)
@@ -51,8 +52,8 @@ def score(model: Any, frame: pd.DataFrame, targets: list[str], level: float, plo
         with reworded(X.index):
             distribution = model.predict_distribution(X)
             scores = regression_scores(distribution, y, level)
-        for each, crps in zip(scores, distribution.crps(y).reshape(y.shape).mean(axis=0), strict=True):
-            each["crps"] = float(crps)
+        crps = distribution.crps(y).reshape(y.shape).mean(axis=0).tolist()
+        scores = [each | {"crps": value} for each, value in zip(scores, crps, strict=True)]
     if plot:
         from aebgpu.cli.plots import draw_report
 

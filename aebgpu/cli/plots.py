@@ -18,7 +18,7 @@ _MOST_NAMED_CLASSES = 30
 _LEVELS = np.linspace(0.05, 0.95, 10)
 
 
-@matplotlib.rc_context({"text.parse_math": False})  # a name with dollar signs is not a formula
+@matplotlib.rc_context({"text.parse_math": False, "axes.formatter.limits": (-3, 5)})  # $ begins no formula
 def draw_report(model: Any, X: Any, y: np.ndarray, targets: list[str], path: Path) -> None:
     shown = np.random.default_rng(0).permutation(len(y))[:_MOST_ROWS]
     n_targets = min(len(targets), _MOST_TARGETS)

@@ -10,7 +10,7 @@ import pandas as pd
 import pyarrow.csv
 import pyarrow.parquet
 
-from aebgpu.cli.messages import count, note
+from aebgpu.cli.messages import count, note, reworded
 from aebgpu.cli.models import load_model_and_rows
 from aebgpu.cli.outputs import check_output
 from aebgpu.cli.reading.files import COMPRESSORS
@@ -24,9 +24,10 @@ def run(options: argparse.Namespace) -> None:
     check_output(path, options.model, options.table)
     if suffix in (".npy", ".npz", ".xlsx", ".xls", ".ods", ".json", ".zip", ".zst", ".tar"):
         raise ValueError(f"Cannot write {path} in that format. End its name in .csv, .tsv or .parquet.")
-    model, X, targets = load_model_and_rows(options)
+    model, X, names = load_model_and_rows(options)
     is_text = suffix not in (".parquet", ".pq")
-    columns = _classes(model, X, is_text) if hasattr(model, "classes_") else _numbers(model, X, targets, options.level)
+    with reworded(X.index):
+        columns = _classes(model, X, is_text) if hasattr(model, "classes_") else _numbers(model, X, names, options)
     if path is None:
         return _write_text(columns, sys.stdout.buffer, ",")
     with replacing(path) as draft, COMPRESSORS.get(suffix, lambda file, _: nullcontext(file))(draft, "wb") as file:
@@ -46,9 +47,9 @@ def _classes(model: Any, X: pd.DataFrame, is_text: bool) -> dict[str, np.ndarray
     return {"label": labels} | {f"probability_{name}": probabilities[:, i] for i, name in enumerate(names)}
 
 
-def _numbers(model: Any, X: pd.DataFrame, targets: list[str], level: float) -> dict[str, np.ndarray]:
+def _numbers(model: Any, X: pd.DataFrame, targets: list[str], options: argparse.Namespace) -> dict[str, np.ndarray]:
     distribution = model.predict_distribution(X)
-    lower, upper = distribution.interval(level)
+    lower, upper = distribution.interval(options.level)
     summaries = {"mean": distribution.mean, "std": distribution.std, "lower": lower, "upper": upper}
     if len(targets) == 1:
         return {key: values.ravel() for key, values in summaries.items()}

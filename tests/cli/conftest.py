@@ -52,6 +52,6 @@ def predict(run):
             Path("new.csv").write_text(table, encoding="utf-8")
             table = "new.csv"
         text = run(f"predict m {table} {arguments}")
-        return pd.read_csv(io.StringIO(text), keep_default_na=False, float_precision="round_trip")
+        return pd.read_csv(io.StringIO(text), keep_default_na=False)
 
     return predict

@@ -182,12 +182,12 @@ def test_model_from_the_command_line_gives_its_labels_in_python(table, run, cell
 
 @pytest.mark.parametrize("name", ["cli-regression", "cli-classes"])
 def test_model_of_the_first_release_predicts_as_it_did(run, predict, name):
-    folder = Path(__file__).parent / "version1"
+    folder = Path(__file__).parents[1] / "reference" / "0.1.0"
     Path("m").write_bytes((folder / f"{name}.safetensors").read_bytes())
     text = (folder / "table.csv").read_text()
     for table in (text, text.partition("\n")[2]):
         pd.testing.assert_frame_equal(predict(table), pd.read_csv(folder / f"{name}.csv"), atol=1e-4)
-    assert json.loads(run("evaluate m new.csv --json"))["rows"] == 60
+    assert json.loads(run("evaluate m new.csv --json"))["rows"] == text.count("\n") - 1
 
 
 TABLES = (
@@ -257,6 +257,7 @@ class TestNewTable:
             ("x,x,code,day\n1,1,A,", "several columns called 'x'"),
             ("5%,A,3/2/2024", "takes 4 columns by order, and new.csv offers 3"),
             (NEW.replace("5%", "0.05"), "column 'x': '0.05' differs from training, which had %"),
+            (NEW.replace("5%", "1e200%"), "new.csv, line 2, column 'x'"),
             (NEW.replace("5%", "high"), "column 'x': 'high'"),
             (NEW.replace("3/2/2024", "45325"), "column 'day': '45325' is not a date"),
         ],

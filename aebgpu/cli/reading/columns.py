@@ -129,8 +129,8 @@ class _Text:
 
     def _times(self) -> pd.Series:
         if (order := self._form.date_orders.get(self._column.name)) == "":
-            problem = "may begin with the day or the month. Pass --date-order dmy, mdy or ymd."
-            self._refuse(self.distinct.str.match(notation.SHORT_DATE), problem)
+            is_short = self.distinct.str.match(notation.SHORT_DATE)
+            self._refuse(is_short, "may begin with the day or the month. Pass --date-order dmy, mdy or ymd.")
         return notation.read_times(self.distinct, self.kind, order or "dmy")
 
     def _refuse(self, is_bad: pd.Series, problem: str) -> None:

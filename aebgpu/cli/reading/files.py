@@ -87,7 +87,7 @@ def _sheet_as_text(path: Path, sheet: str | None) -> str:
         with pd.ExcelFile(path, engine="calamine") as book:
             if sheet not in book.sheet_names and (sheet or len(book.sheet_names) > 1):
                 note(f"{path} has the sheets {listed([*map(quoted, book.sheet_names)])}. --sheet chooses one.")
-            cells = book.parse(sheet or 0, header=None, dtype=object, na_filter=False)
+            cells = pd.read_excel(book, sheet or 0, header=None, dtype=object, na_filter=False)
     return cells.map(text).to_csv(header=False, index=False, lineterminator="\n")
 
 

@@ -44,9 +44,8 @@ class TextTable(Table):
         decimal = "," if marks.count(",") > marks.count(".") and self.delimiter != "," else "."
         patterns = [re.compile(rf"[-+\d{decimal}eE]+") if mark == decimal else _WHOLE for mark in marks]
         plain = {at for at, texts in enumerate(samples) if texts and all(map(patterns[at].fullmatch, texts))} - as_text
-        is_long = any(len(text) > 16 for at in plain for text in samples[at])  # the quick parser would round it
-        starts = list[int]()
-        rows = self._checked_rows(starts)
+        is_long = any(len(text) > 16 for at in plain for text in samples[at])  # older pandas would round it
+        rows = self._checked_rows(starts := list[int]())
         warnings.filterwarnings("ignore", category=pd.errors.DtypeWarning)
         try:
             frame = pd.read_csv(
@@ -59,7 +58,7 @@ class TextTable(Table):
                 keep_default_na=False,
                 skipinitialspace=True,
                 skip_blank_lines=False,
-                float_precision="round_trip" if is_long else None,
+                **{"float_precision": "round_trip"} if is_long and pd.__version__ < "3.1" else {},
             )
         except pd.errors.ParserError as error:  # "Calling read failed" is how pandas passes on Ctrl-C
             raise KeyboardInterrupt if "Calling read" in str(error) else error from None
