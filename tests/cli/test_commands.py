@@ -422,8 +422,11 @@ def test_help_imports_nothing_heavy():
     assert (result.returncode, "--target" in result.stdout) == (0, True)
 
 
-def test_only_the_table_commands_need_the_extra():
-    result = without(["pandas", "pyarrow", "matplotlib"], "demo --device cpu", "fit t.csv --target y --out m")
+def test_each_command_names_the_extra_that_it_needs():
+    export = f"export {Path(__file__).parents[1] / 'reference/0.1.0/default.safetensors'} --out m.onnx"
+    result = without(["pandas", "pyarrow", "onnx"], "demo --device cpu", export, "fit t.csv --target y --out m")
+    assert "aebgpu[onnx]" in result.stderr
+    assert os.listdir() == []
     baseline, rmse = map(float, re.findall(r"RMSE +([\d.]+)", result.stdout))
     assert rmse < baseline
     assert "Backend: numba on cpu" in result.stdout
