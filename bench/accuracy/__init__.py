@@ -6,6 +6,8 @@ NAMES = (
     "recipe",
     "batches",
     "classes",
+    "gaps",
+    "decisions",
     "mnist",
     "sarcos",
     "tasks",
