@@ -288,7 +288,9 @@ def _one_at_a_time(run):
 
 
 def _contents(tensor):
-    return hash(tensor.detach().contiguous().view(-1).view(torch.uint8).numpy().tobytes())
+    return hash(
+        tensor.detach().flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy().tobytes()
+    )
 
 
 def _module(name, **attributes):

@@ -89,6 +89,13 @@ def test_results_come_back_to_the_device_of_the_rows(pretend_gpu, problem, make,
         assert slopes.abs().sum() > 0
 
 
+def test_a_warm_start_that_outgrows_its_first_rows(pretend_gpu, problem):
+    X, y = problem(40)
+    models = [PBPRegressor(device=device, warm_start=True, **TINY) for device in ("cuda", "cpu")]
+    assert_close(*([model.fit(X[:5], y[:5]).fit(X, y).predict(X)] for model in models))
+    assert models[0].model_.likelihood.seen.weight.item() == len(y)
+
+
 def test_a_module_and_a_pickle_are_on_the_cpu(pretend_gpu, problem):
     X, y = problem(50)
     model = PBPRegressor(device="cuda", **QUICK).fit(X, y)

@@ -135,7 +135,7 @@ def test_many_members_are_calibrated_in_blocks(problem, monkeypatch, make):
 def test_a_mixed_frame_is_not_copied_whole(small_chunks):
     values = np.random.default_rng(0).integers(0, 9, (100_000, 48))
     X = pd.DataFrame(values).astype({0: "Int64", 1: "Float32", 2: float})
-    model = PBPRegressor(2, n_epochs=1, n_estimators=1, ramps=False, head=False, random_state=0)
+    model = PBPRegressor(2, n_epochs=1, n_estimators=1, ramps=False, head=False, random_state=0, device="cpu")
     expected = model.fit(values, values[:, 0]).predict(values)
     tracemalloc.start()  # it sees NumPy's memory, but not the encoded chunks that torch holds
     try:

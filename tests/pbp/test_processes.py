@@ -80,6 +80,7 @@ def test_a_read_only_install_and_home(tmp_path):
     assert set(tmp_path.rglob("*")) == before
 
 
+@pytest.mark.skipif(signal.getsignal(signal.SIGINT) is signal.SIG_IGN, reason="a background job ignores Ctrl-C")
 def test_ctrl_c_stops_the_views_part_of_the_way(monkeypatch):
     """The rows would take seconds. Each adds a half to the noise's `a`."""
     X = np.random.default_rng(0).standard_normal((100_000, 1))

@@ -38,6 +38,8 @@ def continued(model: Model, given: Given, ranks: Ranks) -> tuple[Model, Data]:
     is_alike = getattr(given.source, "names", None) == (model.columns.names if model.columns.named else None)
     if not given.streaming and settings.ramps and is_alike and 2 * model.scaling.rows <= min(rows, 2 * _SMALL_FIT):
         ranks.attempt(lambda: model.columns.read(given.source))
+        blank = map_tensors(given.likelihood.unseeing().uncalibrated(), torch.Tensor.cpu)
+        given = given._replace(likelihood=blank)
         afresh, data = start(given, model.seed, ranks)  # a small fit's quantiles would cramp so many more rows
         return dataclasses.replace(afresh, turns=model.turns), data
 
