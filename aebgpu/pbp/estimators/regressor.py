@@ -169,7 +169,7 @@ class PBPRegressor(RegressorMixin, PBPEstimator):
         for what, before, now in (
             ("number of targets", likelihood.located, y.shape[1]),
             ("heteroscedastic", likelihood.heteroscedastic, heteroscedastic),
-            ("target", likelihood.target, self.target),
+            ("target", likelihood.target, likelihood.target if self.target == "auto" else self.target),
         ):
             if before != now:
                 raise cannot_go_on(what, before, now)
@@ -178,11 +178,12 @@ class PBPRegressor(RegressorMixin, PBPEstimator):
         if call.sample_weight is not None:  # a row without weight is absent, so another stands in for it
             weight = arrays.take(call.sample_weight, slice(None))
             values = values.where(weight[:, None] > 0, values[weight.argmax()])
-        if self.target in ("positive", "count", "share"):
-            check_support(values, 0, 1 if self.target == "share" else math.inf, self.target == "count")
+        target = likelihood.target
+        if target in ("positive", "count", "share"):
+            check_support(values, 0, 1 if target == "share" else math.inf, target == "count")
         is_placeholder = np.zeros(len(y), bool)
         for column, known in zip(values.numpy().T, _known_ranges(likelihood, call.streaming), strict=True):
-            is_placeholder |= find_placeholders(column, self.target == "auto", known)
+            is_placeholder |= find_placeholders(column, target == "auto", known)
         return Targets(y, likelihood, ~is_placeholder if is_placeholder.any() else None)
 
     def __sklearn_tags__(self) -> Any:

@@ -39,6 +39,7 @@ MAX_OUTPUTS = 1024
 MAX_WEIGHTS = 2**26
 MAX_TOTAL_WEIGHTS = 2**29
 _BYTES_A_WEIGHT = 56
+_BYTES_A_REFINED_WEIGHT = 120
 _SAMPLE_NUMBERS = 2**21
 _SAMPLE_ROWS = 64, 16_384
 _FIRST_STD = 0.5
@@ -88,7 +89,9 @@ def start(given: Given, seed: int, ranks: Ranks) -> tuple[Model, Data]:
     widths = [encoding.width if design.reads_tents else encoding.plain + encoding.ranked for design in designs]
     shapes = [design.shape(width, likelihood) for design, width in zip(designs, widths, strict=True)]
     _check_limits(shapes, members)
-    ranks.attempt(lambda: _check_memory(shapes, members, min(mass.rows * encoding.width, CHUNK_NUMBERS), device))
+    ranks.attempt(
+        lambda: _check_memory(shapes, members, settings, min(mass.rows * encoding.width, CHUNK_NUMBERS), device)
+    )
     inputs, _ = encode(sample[:: len(sample) // 2048 + 1].contiguous(), encoding)
     random = np.random.default_rng(seed)
     views = [
@@ -259,9 +262,11 @@ def _check_limits(shapes: list[Shape], members: int) -> None:
             raise ValueError(f"This model would have {size:,} {what}, but the limit is {limit:,}. {cure}.")
 
 
-def _check_memory(shapes: list[Shape], members: int, chunk_numbers: int, device: torch.device) -> None:
+def _check_memory(
+    shapes: list[Shape], members: int, settings: Settings, chunk_numbers: int, device: torch.device
+) -> None:
     weights = members * sum(shape.weights for shape in shapes)
-    needed = _BYTES_A_WEIGHT * weights + 4 * chunk_numbers
+    needed = (_BYTES_A_REFINED_WEIGHT if settings.refine_prior else _BYTES_A_WEIGHT) * weights + 4 * chunk_numbers
     if needed < 2**26:  # too little to be worth asking
         return
     free = free_bytes(device) if device.type == "cuda" else psutil.virtual_memory().available
