@@ -15,16 +15,8 @@ _COLUMNS = tl.constexpr(32)
 _SEGMENTS = tl.constexpr(SEGMENTS)
 _MAX_INPUT = tl.constexpr(constants.MAX_INPUT)
 _MAX_RAW_VALUE = tl.constexpr(constants.MAX_RAW_VALUE)
-_SIZES = (
-    "rows",
-    "features",
-    "width",
-    "plain",
-    "kept",
-    "whitened",
-    "ranked",
-    "all_tents",
-)  # so tables share a compilation
+# Tables of any size share a compilation.
+_SIZES = "rows", "features", "width", "plain", "kept", "whitened", "ranked", "all_tents"
 
 
 @triton.jit
@@ -39,14 +31,17 @@ def _tile(columns: tl.int64, STEP: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
 def _standardised(feature: tl.tensor, level: tl.tensor, shift: tl.tensor, factor: tl.tensor) -> tl.tensor:
     is_gap = feature != feature
     flag = tl.where(is_gap, float("inf"), feature) == level
-    value = tl.where(level != level, tl.where(is_gap, shift, feature), flag.to(tl.float64))
-    return tl.clamp(((value - shift) * factor).to(tl.float32), -_MAX_INPUT, _MAX_INPUT)
+    number = tl.where(is_gap, shift, feature)
+    value = tl.where(level != level, number, flag.to(tl.float64))
+    z = ((value - shift) * factor).to(tl.float32)
+    return tl.clamp(z, -_MAX_INPUT, _MAX_INPUT)
 
 
 @triton.jit
 def _soft_clip(z: tl.tensor, limit: tl.tensor) -> tl.tensor:
     inside = tl.clamp(z, -limit, limit)
-    return inside + (z - inside) / (1 + tl.abs(z - inside) / limit)
+    excess = z - inside
+    return inside + excess / (1 + tl.abs(excess) / limit)
 
 
 @triton.jit(do_not_specialize=_SIZES)
@@ -60,7 +55,8 @@ def _plain(
     column = first + tl.arange(0, _COLUMNS)[None, :]
     is_input = column < plain
     is_real = (row < rows) & is_input
-    feature = tl.load(x + row * features + tl.load(source + column, is_input, 0), is_real, 0.0).to(tl.float64)
+    own_source = tl.load(source + column, is_input, 0)
+    feature = tl.load(x + row * features + own_source, is_real, 0.0).to(tl.float64)
     z = _standardised(
         feature,
         tl.load(level + column, is_input, 0.0),
@@ -96,50 +92,47 @@ def _ramps(
     out: tl.tensor, rows: tl.int64, kept: tl.int64, width: tl.int64, plain: tl.int64, ranked: tl.int64,
     all_tents: tl.int64,
 ) -> None:  # fmt: skip
+    """One ranked input a program, with its segments and then its tents along the lanes."""
     row, column = _tile(ranked, 1)
+    is_row = row < rows
     lane = tl.arange(0, _SEGMENTS)[None, :]
     own = segments + column * 3 * _SEGMENTS + lane
-    z = tl.load(leading + row * kept + column, row < rows, 0.0)
-    ramps = tl.clamp((z - tl.load(own)) * tl.load(own + _SEGMENTS), 0.0, 1.0)
-    rank = tl.load(least_rank + column) + tl.sum(ramps * tl.load(own + 2 * _SEGMENTS), 1, keep_dims=True)
-    tl.store(out + row * width + plain + column, rank, row < rows)
+    start = tl.load(own)
+    inverse_width = tl.load(own + _SEGMENTS)
+    rise = tl.load(own + 2 * _SEGMENTS)
+    z = tl.load(leading + row * kept + column, is_row, 0.0)
+    ramps = tl.clamp((z - start) * inverse_width, 0.0, 1.0)
+    rank = tl.load(least_rank + column) + tl.sum(ramps * rise, 1, keep_dims=True)
+    ranks_out = out + row * width + plain
+    tl.store(ranks_out + column, rank, is_row)
 
     position = tl.sum(ramps, 1, keep_dims=True)
     tent = tl.load(tent_ends + column - 1, column > 0, 0) + lane
     is_own = tent < tl.load(tent_ends + column)
-    up = (position - tl.load(tents + tent, is_own, 0.0)) * tl.load(tents + all_tents + tent, is_own, 0.0)
-    down = (tl.load(tents + 2 * all_tents + tent, is_own, 0.0) - position) * tl.load(
-        tents + 3 * all_tents + tent, is_own, 0.0
-    )
-    tl.store(out + row * width + plain + ranked + tent, tl.maximum(tl.minimum(up, down), 0.0), (row < rows) & is_own)
+    left = tl.load(tents + tent, is_own, 0.0)
+    up = tl.load(tents + all_tents + tent, is_own, 0.0)
+    right = tl.load(tents + 2 * all_tents + tent, is_own, 0.0)
+    down = tl.load(tents + 3 * all_tents + tent, is_own, 0.0)
+    height = tl.minimum((position - left) * up, (right - position) * down)
+    tl.store(ranks_out + ranked + tent, tl.maximum(height, 0.0), is_row & is_own)
 
 
 def encode(x: Tensor, encoding: Encoding, out: Tensor, too_large: Tensor) -> None:
     rows, width = out.shape
+    plain = encoding.plain
+    ranked = encoding.ranked
     whitened = len(encoding.whitener)
-    kept = max(whitened, encoding.ranked)
+    kept = max(whitened, ranked)
     leading = out.new_empty(rows, kept)
     tiles = count(rows, _ROWS.value)
     with torch.cuda.device_of(x):
-        _plain[(tiles * count(encoding.plain, _COLUMNS.value),)](
-            x,
-            *encoding[:4],
-            encoding.limit,
-            out,
-            leading,
-            too_large,
-            rows,
-            x.shape[1],
-            width,
-            encoding.plain,
-            kept,
-            **FUSING,
-        )
+        of_plain = encoding.source, encoding.level, encoding.shift, encoding.factor, encoding.limit
+        launch = _plain[(tiles * count(plain, _COLUMNS.value),)]
+        launch(x, *of_plain, out, leading, too_large, rows, x.shape[1], width, plain, kept, **FUSING)
         if whitened:
-            _whiten[(tiles * count(whitened, _COLUMNS.value),)](
-                leading, encoding.whitener, encoding.limit, out, rows, kept, width, whitened, **FUSING
-            )
-        if encoding.ranked:
-            sizes = rows, kept, width, encoding.plain, encoding.ranked, encoding.tents.shape[1]
-            tables = encoding.segments, encoding.least_rank, encoding.tents, encoding.tent_ends
-            _ramps[(tiles * encoding.ranked,)](leading, *tables, out, *sizes, **FUSING)
+            launch = _whiten[(tiles * count(whitened, _COLUMNS.value),)]
+            launch(leading, encoding.whitener, encoding.limit, out, rows, kept, width, whitened, **FUSING)
+        if ranked:
+            of_ramps = encoding.segments, encoding.least_rank, encoding.tents, encoding.tent_ends
+            launch = _ramps[(tiles * ranked,)]
+            launch(leading, *of_ramps, out, rows, kept, width, plain, ranked, encoding.tents.shape[1], **FUSING)

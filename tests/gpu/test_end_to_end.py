@@ -10,8 +10,8 @@ from sklearn.datasets import load_diabetes, load_wine
 from aebgpu import MatrixNormalPrior, PBPClassifier, PBPRegressor, nn, optim
 
 # The interpreter takes a twentieth of a second for each launch and network, so the fits are short and small.
-THROUGH_THE_SWEEP = {"n_epochs": 2}
-THROUGH_TRITON = {"n_epochs": 1, "n_estimators": 2, "batch_size": 64}
+THROUGH_THE_SWEEP = {"n_epochs": 2, "n_estimators": 2}
+THROUGH_TRITON = {"hidden_layer_sizes": (20, 20), "n_epochs": 1, "n_estimators": 2, "batch_size": 64}
 ROUTES = pytest.mark.parametrize("options", [THROUGH_THE_SWEEP, THROUGH_TRITON], ids=["sweep", "minibatches"])
 
 

@@ -79,6 +79,13 @@ def test_annotations_that_are_not_json(model, old_file):
         model.save(old_file)
 
 
+def test_more_text_than_a_header_holds(model, old_file, monkeypatch):
+    monkeypatch.setattr("aebgpu.pbp.storage.file._MOST_HEADER_BYTES", 10**6)
+    model.annotations_["notes"] = "é" * 10**6
+    with pytest.raises(ValueError, match="limit is 1 MB"):
+        model.save(old_file)
+
+
 def test_an_error_about_another_file_keeps_its_name(old_file):
     with pytest.raises(FileNotFoundError, match="absent"), files.replacing(old_file):
         old_file.with_name("absent").read_bytes()

@@ -90,6 +90,7 @@ def test_the_checkpoint_resumes_as_it_did(tmp_path):
     mean, std = expected.predict(SAVED["new"], return_std=True)
     assert (np.abs(model.predict(SAVED["new"]) - mean) < 0.1 * std).all()
     np.testing.assert_array_equal(load(path).predict(SAVED["new"]), model.predict(SAVED["new"]))
+    assert model.partial_fit(SAVED["x"], SAVED["y"]).score(SAVED["x"], SAVED["y"]) > 0.9
 
 
 @pytest.mark.parametrize("kind", ["regressor", "classifier"])

@@ -36,7 +36,8 @@ class ModelModule(torch.nn.Module):
         return map_tensors(self._template, lambda original: getattr(self, next(names)).to(original.dtype))
 
     def _register(self, tensor: Tensor) -> Tensor:
-        self._names.append(name := f"tensor_{len(self._names)}")
+        name = f"tensor_{len(self._names)}"
+        self._names.append(name)
         if any(tensor is view.mean for view in self._template.ensemble.views):
             self.register_parameter(name, torch.nn.Parameter(tensor.clone()))
         else:

@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors
-import safetensors.torch
-import torch
+import safetensors.numpy
 from torch import Tensor
 
 from aebgpu.files import replacing
@@ -18,6 +17,7 @@ from aebgpu.pbp.storage import fields, version1
 
 FORMAT = "aebgpu"
 VERSION = "2"
+_MOST_HEADER_BYTES = 99_000_000  # safetensors allows 100 MB, with its list of the tensors
 FilePath = str | os.PathLike[str]
 
 
@@ -34,8 +34,14 @@ def write(path: FilePath, contents: Contents) -> None:
     tree = {"model": fields.of_model(contents.model), "training": contents.training}
     header = as_json(_without_tensors(tree, "", tensors) | {"description": contents.description})
     metadata = {"format": FORMAT, "version": VERSION, "model": header, "sha256": _checksum(header, tensors)}
+    if (size := len(json.dumps(metadata))) > _MOST_HEADER_BYTES:
+        raise ValueError(
+            f"Cannot write {path}: the names of the categories and the annotations take {size / 1e6:.0f} MB, but the "
+            f"limit is {_MOST_HEADER_BYTES / 1e6:.0f} MB. Drop columns of long texts, or shorten the annotations."
+        )
+    arrays = {name: tensor.numpy() for name, tensor in tensors.items()}  # tensors that share memory would be refused
     with replacing(path) as file:
-        file.write(safetensors.torch.save(tensors, metadata))
+        file.write(safetensors.numpy.save(arrays, metadata))
 
 
 def read(path: FilePath) -> Contents:
@@ -51,7 +57,7 @@ def read(path: FilePath) -> Contents:
         elif metadata["sha256"] != _checksum(metadata["model"], tensors):
             raise ValueError("its checksum does not match")
         else:
-            tree = header | _with_tensors({part: header[part] for part in ("model", "training")}, tensors)
+            tree = header | {part: _with_tensors(header[part], tensors) for part in ("model", "training")}
         return Contents(fields.to_model(tree["model"]), tree["description"], tree["training"])
     except (KeyError, TypeError, ValueError, IndexError, AttributeError, RuntimeError) as error:
         raise damaged(path, error) from None
@@ -83,14 +89,14 @@ def _checksum(header: str, tensors: dict[str, Tensor]) -> str:
     digest = hashlib.sha256(header.encode())
     for name, tensor in sorted(tensors.items()):
         digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
-        digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data if tensor.numel() else b"")
+        digest.update(tensor.numpy().ravel().data)
     return digest.hexdigest()
 
 
 def _without_tensors(tree: Any, name: str, tensors: dict[str, Tensor]) -> Any:
     """Each tensor goes to `tensors` under its dotted path, and leaves {"tensor": path} in its place."""
     if isinstance(tree, Tensor):
-        tensors[name] = tree.detach().cpu().clone(memory_format=torch.contiguous_format)
+        tensors[name] = tree.detach().cpu().contiguous()
         return {"tensor": name}
     if isinstance(tree, dict):
         return {key: _without_tensors(part, f"{name}.{key}".lstrip("."), tensors) for key, part in tree.items()}

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from aebgpu.kernels.encoding import GAP, NUMBER, SEGMENTS
+
 Fields = dict[str, Any]
 
 _NEW_PARAMETERS = {"ramps": False, "relevance": False, "head": False}
@@ -70,24 +72,24 @@ def _inputs(old: Fields, description: Fields, scale: float) -> Fields:
     width = len(old["scaling.x_shift"])
     names = description["feature_names"] or []
     typed = [{"kind": "number", "name": name} for name in names]
-    plain = [(source, math.nan) for source in range(width)]
+    plain = [(source, NUMBER) for source in range(width)]
     if table := _table(description):
         typed = [_column(column) for column in table["features"]]
         plain = [(source, level) for source, column in enumerate(table["features"]) for level in _levels(column)]
-    source = torch.tensor([source for source, _ in plain])
-    first_inputs = torch.searchsorted(source, source.unique())
+    sources = torch.tensor([source for source, _ in plain])
+    first_inputs = torch.searchsorted(sources, sources.unique())
     scatter = old["seen.x_scatter"]
     scatter = scatter.diagonal() if scatter.ndim == 2 else scatter
     seen = _moments(old["seen.weight"], old["seen.x_mean"][first_inputs], scatter[first_inputs])
     return {
         "columns": {"count": len(typed) or width, "named": bool(typed), "typed": typed},
         "encoding": {
-            "source": source,
+            "source": sources,
             "level": torch.tensor([level for _, level in plain], dtype=torch.float64),
             "shift": old["scaling.x_shift"],
             "factor": old["scaling.x_factor"],
             "whitener": old["scaling.whitener"].float(),
-            "segments": torch.empty(0, 3, 16, dtype=torch.float32),
+            "segments": torch.empty(0, 3, SEGMENTS, dtype=torch.float32),
             "least_rank": torch.empty(0, dtype=torch.float32),
             "tents": torch.empty(4, 0, dtype=torch.float32),
             "tent_ends": torch.empty(0, dtype=torch.int64),
@@ -129,8 +131,10 @@ def _levels(column: Fields) -> list[float]:
     """The categories were sorted, so a gap, which was spelt "", came first."""
     categories = column["categories"]
     if categories is None:
-        return [math.nan]
-    return [math.inf] * ("" in categories) + list(range(sum(map(bool, categories))))
+        return [NUMBER]
+    if "" in categories:
+        return [GAP, *range(len(categories) - 1)]
+    return list(range(len(categories)))
 
 
 def _moments(weight: float, mean: Tensor, scatter: Tensor) -> Tensor:
@@ -178,9 +182,12 @@ def _training(old: Fields, view: Fields) -> dict[str, Tensor]:
         name: old[f"training.{name}"] for name in ("prior", "factors", "absorbed", "skipped", "noise_history", "losses")
     }
     state |= {"column_var": view["column_var"], "epochs_run": old["training.epoch"][None]}
-    source = ""
+    saved_as = ""
     for prefix in ("", "average_", "best_"):
-        source = prefix if f"training.{prefix}weights" in old else source
-        state[f"{prefix}mean"], state[f"{prefix}var"] = old[f"training.{source}weights"]
-        state[f"{prefix}noise"] = old[f"training.{source}noise"]
+        if f"training.{prefix}weights" in old:  # otherwise these networks were the ones before
+            saved_as = prefix
+        mean, var = old[f"training.{saved_as}weights"]
+        state[f"{prefix}mean"] = mean
+        state[f"{prefix}var"] = var
+        state[f"{prefix}noise"] = old[f"training.{saved_as}noise"]
     return {f"0.{name}": tensor for name, tensor in state.items()}
