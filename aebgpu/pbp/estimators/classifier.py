@@ -32,8 +32,7 @@ class PBPClassifier(ClassifierMixin, PBPEstimator):
     Parameters
     ----------
     prior_var : float, default=2.0
-    input_scale : float, default=1.0
-        Both are larger than the regressor's, since logits range wider than a standardised target.
+        It is larger than the regressor's, since logits range wider than a standardised target.
     **others
         As for `PBPRegressor`, which also has `target` and `heteroscedastic`.
 
@@ -57,7 +56,6 @@ class PBPClassifier(ClassifierMixin, PBPEstimator):
     """
 
     prior_var: float = 2.0
-    input_scale: float = 1.0
 
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
         """Learn new rows in one pass. The first call must list all the `classes`. The rest is as for `fit`."""

@@ -15,7 +15,7 @@ from aebgpu.kernels.encoding import SEGMENTS
 
 _INNER = SEGMENTS - 2
 _MOST_EXTREME_RANK = 0.002
-_TENT_HEIGHT = 1.5  # of one that spans four segments
+_TENT_HEIGHT = 2.0  # of one that spans four segments
 _OVERSHOOT = 1 + 2**-20  # so that a ramp is exactly one at its end, where the tents' feet are exactly zero
 
 
@@ -28,9 +28,10 @@ class Ramps(NamedTuple):
 
 def ramps_for(values: np.ndarray, scale: float) -> Ramps:
     """For sorted float32 `values`, standardised and without gaps. The rank is a normal score of that `scale`."""
-    knots = np.unique(values)
+    knots, counts = np.unique(values, return_counts=True)
     if len(knots) > _INNER + 1:
-        knots = np.unique(values[np.linspace(0, len(values) - 1, _INNER + 1).round().astype(int)])
+        ends = counts.clip(max=len(values) / _INNER).cumsum()  # so that one common value does not take every knot
+        knots = np.unique(knots[ends.searchsorted(np.linspace(0, ends[-1], _INNER + 1))])
     shares = (values.searchsorted(knots, "left") + values.searchsorted(knots, "right")) / (2 * len(values))
     scores = ndtri(shares.clip(_MOST_EXTREME_RANK, 1 - _MOST_EXTREME_RANK))
     ranks = np.interp(values, knots, scores)

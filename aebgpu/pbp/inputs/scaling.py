@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from scipy import special
 from torch import Tensor
 
 from aebgpu.kernels.constants import MAX_INPUT
@@ -18,7 +19,7 @@ from aebgpu.pbp.records import ON_HOST
 
 MAX_WHITENED = 2048
 """Whitening takes time cubic in the number of features. Wider data are only standardised."""
-_LINEAR_RANGE = 3.5  # in standard deviations of the bulk
+_LINEAR_RANGE = 2.5  # in standard deviations of the bulk
 _FLAG_HEIGHT = 2.5
 _MOST_GAIN = 16.0
 _MOST_RANKS = 128
@@ -104,7 +105,8 @@ class Scaling:
     def following(self, rows: int, style: Style) -> "Scaling":
         """Rescaled to `seen`: every number if they are only standardised, and otherwise those that were constant."""
         source, level, shift, factor = self.encoding[:4]
-        std = _pooled(self.seen.std, style).to(shift.device)[source]
+        std = _steadied(self.seen.std, rows) if style.robust else _pooled(self.seen.std, style)
+        std = std.to(shift.device)[source]
         is_loose = level.isnan()
         if self.encoding.ranked or len(self.encoding.whitener):
             is_loose &= factor == 0
@@ -147,6 +149,17 @@ def _pooled(std: Tensor, style: Style) -> Tensor:
     return std.square().mean().sqrt() * (std > 0) if style.same_units else std
 
 
+def _steadied(std: Tensor, rows: int) -> Tensor:
+    """Standard deviations from a few rows, drawn together as far as chance explains their differences."""
+    logs = std[std > 0].log()
+    if len(logs) < 3:
+        return std
+    by_chance = special.polygamma(1, max(rows - 1, 1) / 2).item() / 4
+    kept = (1 - 1.5 * by_chance / logs.var()).clamp(min=0)
+    common = std[std > 0].square().mean().log() / 2
+    return torch.where(std > 0, torch.lerp(common, std.log(), kept).exp(), 0)
+
+
 def _bulk(values: np.ndarray) -> tuple[float, float]:
     """The mean and standard deviation of sorted `values`, once those far from the bulk have been drawn in to it."""
     low, lower, median, upper, high = values[
@@ -154,7 +167,7 @@ def _bulk(values: np.ndarray) -> tuple[float, float]:
     ]
     distances = np.abs(values - median)
     widths = high - low, 8 * (upper - lower), 20 * np.median(distances[distances > 0])
-    reach = min(width for width in widths if width > 0) * _LINEAR_RANGE / 3.3
+    reach = min(width for width in widths if width > 0)
     drawn_in = (values - median).clip(-reach, reach) / reach
     return median + reach * drawn_in.mean(), reach * drawn_in.std()
 

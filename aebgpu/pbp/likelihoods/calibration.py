@@ -15,11 +15,11 @@ NODES, NODE_WEIGHTS = np.polynomial.hermite_e.hermegauss(5)
 """A quadrature over a standard normal ξ."""
 NODE_WEIGHTS /= NODE_WEIGHTS.sum()
 
-# In the order: the log noise's offset, slope and tail, the log factor on the model's own variance, skew and bias.
-_START = np.array([0, 1, 0.5, 0, 0, 0])
-_BOUNDS = [(-8, 16), (0, 2), (0, 3), (-3, 2), (-3, 3), (-1, 1)]
-_MATCHING = 1.0
-_LEEWAY = 0.3
+# In the order: the log noise's offset, slope and tail, the log factor on the model's own variance, skew, bias, and
+# the log of `outlier_var`.
+_START = np.array([0, 1, 0.5, 0, 0, 0, 0])
+_BOUNDS = [(-8, 16), (0, 4), (0.1, 3), (-3, 2), (-3, 3), (-1, 1), (0, 12)]
+_LEEWAY = 1.25  # between the predicted and the observed squared errors
 _OPTIMISM = 5.0  # in rows: the held-out ones also chose the epochs and the shares, and a scale from few is unsure
 _NOISE_HEADROOM = 1.0  # in log noise, above the noisiest held-out row
 
@@ -36,6 +36,8 @@ class Calibration(NamedTuple):
     most_log_noise: Tensor
     tail: Tensor
     skew: Tensor
+    outlier_var: Tensor
+    """The factor on the variance at the last node of ξ, which holds a hundredth of the rows."""
     model_std: Tensor
     """The factor on the members' standard deviations and on their distances from their mean."""
     lift: Tensor
@@ -43,7 +45,7 @@ class Calibration(NamedTuple):
 
     @classmethod
     def none(cls, targets: int, device: torch.device = CPU) -> "Calibration":
-        values = torch.tensor([0, 1, torch.inf, 0, 0, 1, 0], dtype=torch.float64, device=device)
+        values = torch.tensor([0, 1, torch.inf, 0, 0, 1, 1, 0], dtype=torch.float64, device=device)
         return cls(*values[:, None].repeat(1, targets))
 
     def with_noise_times(self, factor: Tensor) -> "Calibration":
@@ -52,6 +54,29 @@ class Calibration(NamedTuple):
             log_noise_offset=self.log_noise_offset + change, most_log_noise=self.most_log_noise + change
         )
 
+    def with_total_var(self, least: Tensor, most: Tensor) -> "Calibration":
+        """With the noise's variance between these multiples of σ², as far as the rarest errors alone can bring it.
+
+        The most likely shape gets the intervals right, but can be many times out in the variance.
+        """
+        shape = NoiseShape.of(self, has_tails=True)
+        change = (shape.total_var.clamp(least, most) - shape.total_var) / shape.shares[-1]
+        last = (shape.variances[-1] + change).maximum(shape.variances[-2])
+        return self._replace(outlier_var=self.outlier_var * last / shape.variances[-1])
+
+
+class _Rows(NamedTuple):
+    """One target's held-out rows, with what `HeldOut` says of them."""
+
+    y: np.ndarray
+    mean: np.ndarray
+    var: np.ndarray
+    doubt: np.ndarray
+    log_noise: np.ndarray
+    others_mean: np.ndarray
+    others_scatter: np.ndarray
+    weight: np.ndarray
+
 
 class _Errors(NamedTuple):
     """One target's held-out rows, as the members' average would meet them."""
@@ -59,6 +84,7 @@ class _Errors(NamedTuple):
     values: np.ndarray
     var: np.ndarray
     """The model's own."""
+    doubt: np.ndarray
     total: float
     """The weighted sum of their squares."""
 
@@ -80,48 +106,55 @@ class NoiseShape(NamedTuple):
         )
         stds = (nodes[:, None] * calibration.tail / 2).exp()
         means = calibration.skew * (stds - shares @ stds)
-        return cls(shares, means, stds.square(), shares @ (means.square() + stds.square()))
+        variances = torch.cat([stds[:-1].square(), stds[-1:].square() * calibration.outlier_var])
+        return cls(shares, means, variances, shares @ (means.square() + variances))
 
 
 def fit_calibration(held_out: HeldOut, mean: Tensor, var: Tensor, log_noise: Tensor) -> Calibration:
     """From the moments (rows, targets) that each row's own member predicts."""
-    weight = held_out.weight.numpy()
-    columns = held_out.targets, mean, var, log_noise, held_out.others_mean, held_out.others_scatter
-    inflation = 2 * np.log1p(_OPTIMISM / weight.sum())
-    fitted = []
-    for y, own, own_var, own_log_noise, others, scatter in np.stack(
-        [each.double().numpy() for each in columns]
-    ).transpose(2, 0, 1):
-        errors = _errors(y - own, y - others, scatter, own_var, np.exp(own_log_noise), weight, held_out.members)
-        offset, slope, tail, log_var, skew, _ = _most_probable(errors, own_log_noise, weight)
-        offset += inflation
-        log_var += inflation
-        most = offset + slope * own_log_noise.max() + _NOISE_HEADROOM
-        fitted.append([offset, slope, most, tail, skew, np.exp(log_var / 2), 0])
-    return Calibration(*torch.tensor(fitted, dtype=torch.float64).T)
+    doubt = held_out.own.doubt.expand_as(mean)
+    columns = held_out.targets, mean, var, doubt, log_noise, held_out.others_mean, held_out.others_scatter
+    by_target = np.stack([each.double().numpy() for each in columns]).transpose(2, 0, 1)
+    fitted = [_calibrate(_Rows(*rows, held_out.weight.numpy()), held_out.members) for rows in by_target]
+    return Calibration(*map(torch.cat, zip(*fitted, strict=True)))
 
 
-def _errors(
-    error: np.ndarray,
-    fitted_error: np.ndarray,
-    scatter: np.ndarray,
-    var: np.ndarray,
-    noise: np.ndarray,
-    weight: np.ndarray,
-    members: int,
-) -> _Errors:
+def _calibrate(rows: _Rows, members: int) -> Calibration:
+    errors = _errors(rows, members)
+    offset, slope, tail, log_var, skew, _, log_outlier_var = _most_probable(errors, rows.log_noise, rows.weight)
+    unexplained = errors.total - np.exp(log_var) * rows.weight @ errors.var
+    total_var = torch.tensor(unexplained / (rows.weight @ np.exp(offset + slope * rows.log_noise)))
+
+    inflation = 2 * np.log1p(_OPTIMISM / rows.weight.sum())
+    values = Calibration(
+        log_noise_offset=offset + inflation,
+        log_noise_slope=slope,
+        most_log_noise=offset + inflation + slope * rows.log_noise.max() + _NOISE_HEADROOM,
+        tail=tail,
+        skew=skew,
+        outlier_var=np.exp(log_outlier_var),
+        model_std=np.exp((log_var + inflation) / 2),
+        lift=np.float64(0),  # type: ignore[arg-type]
+    )
+    calibration = Calibration(*torch.tensor(values, dtype=torch.float64)[:, None])
+    return calibration.with_total_var(total_var / _LEEWAY, total_var * _LEEWAY)
+
+
+def _errors(rows: _Rows, members: int) -> _Errors:
     """The members' average errs less than one of them, and their scatter adds to its variance."""
-    surprises = error**2 / (noise + var)
-    usual = np.quantile(surprises, 0.9, method="inverted_cdf", weights=weight)
-    squares = (noise + var) * np.minimum(surprises, MAX_ERROR**2 * max(usual, 1))
-    total = weight @ squares + 1e-30
+    error = rows.y - rows.mean
+    weight = rows.weight
+    predicted = np.exp(rows.log_noise) + rows.var
+    usual = np.quantile(error**2 / predicted, 0.9, method="inverted_cdf", weights=weight)
+    reach = MAX_ERROR * np.sqrt(predicted * max(usual, 1))
+    values = error.clip(-reach, reach)
+    total = weight @ values**2 + 1e-30
     if members <= 2:
-        return _Errors(np.sign(error) * squares**0.5, var, total)
-    common, seen = _shares(error, fitted_error, scatter, weight / (noise + var))
+        return _Errors(values, rows.var, rows.doubt, total)
+    common, seen = _shares(error, rows.y - rows.others_mean, rows.others_scatter, weight / predicted)
     remaining = common + (1 - common) / members
-    new_scatter = scatter * (1 - common) / seen
-    values = np.sign(error) * (squares * remaining) ** 0.5
-    return _Errors(values, var + new_scatter, max(total * remaining, total - weight @ new_scatter))
+    scatter = rows.others_scatter * (1 - common) / seen
+    return _Errors(values * remaining**0.5, rows.var + scatter, rows.doubt, max(total * remaining, total - weight @ scatter))
 
 
 def _shares(
@@ -129,7 +162,7 @@ def _shares(
 ) -> tuple[float, float]:
     """The shares of a member's squared error on a new row that all have in common, and that `scatter` accounts for.
 
-    No row is new to them all, so the first is the harmonic mean of two bounds: what the member's error shares with
+    No row is new to them all, so the first is the geometric mean of two bounds: what the member's error shares with
     the error of the others, which have fitted the row, and all of it but their scatter on that row.
     """
     squares = weight * error**2
@@ -140,63 +173,57 @@ def _shares(
     least = (weight @ (error * fitted_error)) ** 2 / total / fitted_total
     seen = min(max(weight @ scatter / total, 0.01), 1)
     most = 1 - seen
-    return 2 * least * most / (least + most + 1e-100), seen
+    return (least * most) ** 0.5, seen
 
 
 def _most_probable(errors: _Errors, log_noise: np.ndarray, weight: np.ndarray) -> np.ndarray:
-    """The parameters θ that minimise, over n rows with errors e and weights w,
+    """The parameters θ that minimise, for errors e with weights w,
 
-        |θ − start|² / n  −  Σ w log E_ξ N(e | σ (bias + skew (u − E u)), exp(c) var + σ² u²) / n  +  mismatch²
+        |θ − start|² − Σ w log E_ξ N(e | σ (bias + skew (u − E u)), exp(c) var + doubt + σ² u²)
 
-    where σ and u are as in `Calibration`. The first term is a weak prior, for when there are few rows. The mismatch
-    is the log of the predicted over the observed squares, less a leeway: on a target that is mostly one value, the
-    likelihood alone would settle for a variance that is many times too small or too large.
+    where σ and u are as in `Calibration`. The first term is a weak prior, for when there are few rows.
     """
     rows = weight.sum()
     centre = weight @ log_noise / rows
     level = log_noise - centre
-    nodes = NODES[:, None]
-    node_weights = NODE_WEIGHTS[:, None]
+    typical = np.quantile(errors.values**2 / np.exp(log_noise), 0.6, method="inverted_cdf", weights=weight)
+    start = _START + np.eye(len(_START))[0] * np.log(typical + 1e-30).clip(*_BOUNDS[0]) * rows / (rows + 20)
 
     def loss(parameters: np.ndarray) -> tuple[float, np.ndarray]:
-        offset, slope, tail, log_var, skew, bias = parameters
+        offset, slope, tail, log_var, skew, bias, log_outlier_var = parameters
         sigma = np.exp((centre + offset + slope * level) / 2)
-        u = np.exp(tail * nodes / 2)
+        u = np.exp(tail * NODES / 2)
         centred_u = u - NODE_WEIGHTS @ u
-        mean = sigma * (bias + skew * centred_u)
-        noise = (sigma * u) ** 2
+        mean = np.outer(bias + skew * centred_u, sigma)
+        noise = np.outer(u, sigma) ** 2
+        noise[-1] *= np.exp(log_outlier_var)
         own = np.exp(log_var) * errors.var
-        var = own + noise
+        var = own + errors.doubt + noise
         pull = (errors.values - mean) / var
-        logs = np.log(node_weights) - 0.5 * (np.log(var) + pull**2 * var)
+        logs = np.log(NODE_WEIGHTS)[:, None] - 0.5 * (np.log(var) + pull**2 * var)
         top = logs.max(0)
         densities = np.exp(logs - top)
         density = densities.sum(0)
+        away = parameters - start
 
-        predicted = NODE_WEIGHTS @ (var + mean**2) @ weight
-        mismatch = np.log(predicted / errors.total)
-        mismatch -= np.clip(mismatch, -_LEEWAY, _LEEWAY)
-        away = parameters - _START
-        value = (away @ away - weight @ (top + np.log(density))) / rows + _MATCHING * mismatch**2
-
-        by_logs = -densities * (weight / density / rows)
-        by_squares = 2 * _MATCHING * mismatch / predicted * node_weights * weight
-        by_mean = by_logs * pull + 2 * by_squares * mean
-        by_var = 0.5 * by_logs * (pull**2 - 1 / var) + by_squares
+        by_logs = -densities * (weight / density)
+        by_mean = by_logs * pull
+        by_var = 0.5 * by_logs * (pull**2 - 1 / var)
         by_log_noise = by_var * noise
         by_level = (by_log_noise + 0.5 * by_mean * mean).sum(0)
         by_node_mean = by_mean @ sigma
-        u_by_tail = NODES * u[:, 0] / 2
+        u_by_tail = NODES * u / 2
         gradient = [
             by_level.sum(),
             by_level @ level,
             NODES @ by_log_noise.sum(1) + skew * by_node_mean @ (u_by_tail - NODE_WEIGHTS @ u_by_tail),
             (by_var @ own).sum(),
-            by_node_mean @ centred_u[:, 0],
+            by_node_mean @ centred_u,
             by_node_mean.sum(),
+            by_log_noise[-1].sum(),
         ]
-        return value, 2 * away / rows + gradient
+        return (away @ away - weight @ (top + np.log(density))) / rows, (2 * away + gradient) / rows
 
-    best = optimize.minimize(loss, _START, jac=True, method="L-BFGS-B", bounds=_BOUNDS, options={"gtol": 1e-3}).x
+    best = optimize.minimize(loss, start, jac=True, method="L-BFGS-B", bounds=_BOUNDS, options={"gtol": 1e-3}).x
     best[0] += centre * (1 - best[1])
     return best

@@ -78,7 +78,7 @@ class Classes(Likelihood):
         own = held_out.own
 
         def loss(log_sharpness: float) -> float:
-            log_probs = class_log_probs(own.mean[0], own.var[0], math.exp(log_sharpness)).double()
+            log_probs = class_log_probs(own.mean[0], own.var[0] + own.doubt, math.exp(log_sharpness)).double()
             of_truth = log_probs.gather(-1, held_out.targets.long())[:, 0]
             return -(held_out.weight @ of_truth + log_probs.mean()).item() + log_sharpness**2
 

@@ -29,6 +29,7 @@ _LIFTS = 0.01 * np.sinh(np.linspace(-12, 12, 49))
 _LEAST_EXPLAINED = 0.6  # of the training rows' squared errors, by the predicted variance
 _MOST_SQUARE = (10 * MAX_ERROR) ** 2
 _TOTAL_LEEWAY = 0.015  # of the targets' distances from their lower bound, or else from their mean
+_MOST_SURPRISE = 16.0
 _TRACE = 1e-6
 _STALE_SCALE = 2.0
 
@@ -166,19 +167,21 @@ class Regression(Likelihood):
         lift = np.array(
             [np.interp(goal, each, _LIFTS) for goal, each in zip(goals, np.transpose(surpluses), strict=True)]
         )
-        factor = ((_LEAST_EXPLAINED * squares - epistemic) / aleatoric).clip(min=1)
-        calibration = self.calibration.with_noise_times(self.shift.new_tensor(factor))
+        least = self.support.noise.total_var * self.shift.new_tensor((_LEAST_EXPLAINED * squares - epistemic) / aleatoric)
+        calibration = self.calibration.with_total_var(least, torch.full_like(least, torch.inf))
         return dataclasses.replace(
-            self, calibration=calibration._replace(lift=self.shift.new_tensor(lift / factor**0.5))
+            self, calibration=calibration._replace(lift=self.shift.new_tensor(lift))
         )
 
     def adapted(self, outputs: Outputs, targets: Tensor, rates: Tensor) -> Self:
-        """Scale the noise and the model's own variance towards the squared errors."""
+        """The noise and the model's own variance each answer for their share of a row's squared error."""
         centre, epistemic, aleatoric = self._standard_moments(outputs)
-        squares = ((targets - centre).square() / (epistemic + aleatoric)).clamp(max=MAX_ERROR)
-        change = 1 + rates.double() @ (squares - 1)
-        model_std = (self.calibration.model_std * change.sqrt()).clamp(0.2, 3)
-        calibration = self.calibration.with_noise_times(change)._replace(model_std=model_std)
+        total = epistemic + aleatoric
+        surprise = ((targets - centre).square() / total).clamp(max=_MOST_SURPRISE) - 1
+        for_noise = 1 + rates.double() @ (surprise * aleatoric / total)
+        for_model = 1 + rates.double() @ (surprise * (epistemic - outputs.doubt) / total)
+        model_std = (self.calibration.model_std * for_model.sqrt()).clamp(0.2, 3)
+        calibration = self.calibration.with_noise_times(for_noise)._replace(model_std=model_std)
         return dataclasses.replace(self, calibration=calibration)
 
     def mean(self, outputs: Outputs) -> Tensor:

@@ -53,7 +53,7 @@ class Sampler:
         head = parts.head_factor.expand(located, -1, -1)
         head_var = parts.head_factor.square().sum(1, keepdim=True)
         familiar = _with_variance(head, head_var.clamp(max=ensemble.head.familiar))
-        own_doubt, dispute = ensemble.doubts(parts, head_var)
+        own_doubt, dispute = ensemble.head.doubts(head_var, parts.difference)
         share = ensemble.head_share
         own = [scatter, (1 - share) * wobble, share * familiar, torch.zeros_like(scatter[..., :1])]
         doubt = [

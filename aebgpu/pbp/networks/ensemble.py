@@ -17,7 +17,6 @@ from aebgpu.pbp.networks.view import View, base_noise
 
 Run = Callable[[Stack, Tensor], Sequence[Tensor] | Tensor]
 """Gives the means and the variances (networks, rows, outputs) of a stack: `predict_all`, or `in_torch`."""
-_EXCESS_FACTOR = 3.0
 
 
 def in_torch(stack: Stack, inputs: Tensor) -> Sequence[Tensor]:
@@ -45,6 +44,12 @@ class Parts(NamedTuple):
     """(rows, the outputs that the head has)"""
     head_factor: Tensor
     """(rows, features)"""
+
+    @property
+    def difference(self) -> Tensor:
+        """Of the head's mean from the views'."""
+        assert self.head_mean is not None
+        return self.head_mean - self.mean[..., : self.head_mean.shape[1]].mean(0)
 
 
 @dataclass(frozen=True)
@@ -86,24 +91,11 @@ class Ensemble:
             return Outputs(mean, var, self.log_noise, torch.zeros_like(mean[0, :, :1]))
         share = self.head_share
         head_var = head_factor.square().sum(1, keepdim=True)
-        own_doubt, dispute = self.doubts(parts, head_var)
+        own_doubt, dispute = self.head.doubts(head_var, parts.difference)
         widening = 0, mean.shape[-1] - head_mean.shape[1]
         pooled_mean = mean.lerp(pad(head_mean, widening), share)
         pooled_var = torch.add(share**2 * head_var.clamp(max=self.head.familiar), var, alpha=(1 - share) ** 2)
         return Outputs(pooled_mean, pooled_var, self.log_noise, torch.addcmul(own_doubt, dispute, dispute))
-
-    def doubts(self, parts: Parts, head_var: Tensor) -> tuple[Tensor, Tensor]:
-        """For a row that is new to the head: a variance of its own, and its signed disagreement with the views.
-
-        With the excess e of the head's variance over the familiar one, they are 3 e and the difference of the means
-        times √(e / (e + familiar + noise)). The factor makes up for the variance that finitely many features lack.
-        """
-        assert self.head is not None
-        assert parts.head_mean is not None
-        excess = (head_var - self.head.familiar).clamp(min=0)
-        novelty = excess / (excess + (self.head.familiar + self.head.posterior.noise))
-        difference = parts.head_mean - parts.mean[..., : self.head.outputs].mean(0)
-        return _EXCESS_FACTOR * excess, difference * (novelty + 1e-30).sqrt()
 
     @cached_property
     def log_noise(self) -> Tensor:

@@ -19,6 +19,7 @@ from aebgpu.pbp.networks.view import Affine
 from aebgpu.pbp.records import ON_HOST
 
 _ROWS_AT_ONCE = 64  # in an update, which is cubic in them
+_EXCESS_FACTOR = 3.0
 _LEAST_NOISE = 1e-7  # of the outputs' mean square
 _PRIOR_RANGE = 1e-7, 1e3  # of a band's variance, likewise
 
@@ -186,3 +187,13 @@ class Head:
         """The mean (rows, outputs), and a factor (rows, features) of the covariance between the rows."""
         features = self.features(inputs)
         return _steady_product(features, self.matrix[:, : self.outputs]), features @ self.matrix[:, self.outputs :]
+
+    def doubts(self, var: Tensor, difference: Tensor) -> tuple[Tensor, Tensor]:
+        """For rows that are new to it: a variance of its own, and its signed disagreement with the views.
+
+        With the excess e of `var` over the familiar variance, they are 3 e, and the `difference` of the means times
+        √(e / (e + familiar + noise)). The 3 makes up for the variance that finitely many features lack.
+        """
+        excess = (var - self.familiar).clamp(min=0)
+        novelty = excess / (excess + (self.familiar + self.posterior.noise))
+        return _EXCESS_FACTOR * excess, difference * (novelty + 1e-30).sqrt()

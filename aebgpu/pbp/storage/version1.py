@@ -154,7 +154,7 @@ def _regression(old: Fields, header: Fields) -> Fields:
         "low": zeros - math.inf,
         "high": zeros + math.inf,
         "calibration": torch.stack(
-            [zeros, zeros + 1, zeros + math.inf, old["posterior.tail"], zeros, old["posterior.spread"], zeros]
+            [zeros, zeros + 1, zeros + math.inf, old["posterior.tail"], zeros, zeros + 1, old["posterior.spread"], zeros]
         ),
         "seen": _moments(old["seen.weight"], old["seen.y_mean"], old["seen.y_scatter"]),
     }

@@ -15,6 +15,7 @@ from aebgpu.pbp.training.head_fit import blind_head
 from aebgpu.pbp.training.ranks import Ranks
 from aebgpu.pbp.training.settings import Settings
 from aebgpu.pbp.training.start import (
+    SETTLED_ROWS,
     Given,
     device_for,
     feature_moments,
@@ -24,7 +25,6 @@ from aebgpu.pbp.training.start import (
     with_crossed_tallies,
 )
 
-_YOUNG_ROWS = 20  # teach less than the prior knows, and give a scale that may be far out
 _SMALL_FIT = 200
 _RESCALE_GROWTH = 1.25
 _STALE_RATIO = 4.0
@@ -53,7 +53,7 @@ def continued(model: Model, given: Given, ranks: Ranks) -> tuple[Model, Data]:
         model = dataclasses.replace(model, columns=map_tensors(columns, lambda tensor: tensor.to(model.device)))
     model = model.to(device)
 
-    is_settled = recipe.style(settings, young=True).robust and model.scaling.rows >= _YOUNG_ROWS
+    is_settled = recipe.style(settings, young=True).robust and model.scaling.rows >= SETTLED_ROWS
     seen = feature_moments(data, model.columns, device, ranks, model.scaling if is_settled else None)
     likelihood = model.likelihood if given.streaming else model.likelihood.unseeing()
     model = dataclasses.replace(
@@ -72,7 +72,7 @@ def rescaled(model: Model, settings: Settings) -> Model:
     What the views have learnt from a handful of rows, or from a constant target, is worth less than the prior.
     Converting it would tie the prior to a scale that was wrong.
     """
-    is_young = model.scaling.rows < _YOUNG_ROWS
+    is_young = model.scaling.rows < SETTLED_ROWS
     was_constant = model.likelihood.is_degenerate
     scaling = model.scaling.following(model.mass.rows, recipe.style(settings, young=True))
     likelihood, outputs = model.likelihood.rescaled()

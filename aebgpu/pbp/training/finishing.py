@@ -50,7 +50,8 @@ def finish(model: Model, feed: Feed, ranks: Ranks, with_head: bool, thorough: bo
     model = _with_shares(model, shares, units)
     others = _others(model.ensemble, held, model.likelihood.located)
     with serial_blas(), serial_torch():
-        held_out = HeldOut(_pooled(sources, shares), *others, len(held.fold_sizes), targets, weight)
+        own = _pooled(sources, shares)._replace(doubt=_doubt(model.ensemble, sources, shares))
+        held_out = HeldOut(own, *others, len(held.fold_sizes), targets, weight)
         likelihood = model.likelihood.calibrated(held_out)
         model = dataclasses.replace(
             model, likelihood=likelihood, watch=_watch(model, likelihood, sources, shares, held_out)
@@ -87,6 +88,21 @@ def _pooled(sources: list[Outputs], shares: Tensor) -> Outputs:
 
     mean, var, log_noise, doubt = (list(each) for each in zip(*sources, strict=True))
     return Outputs(total(mean, shares), total(var, shares.square()), total(log_noise, shares), doubt[0])
+
+
+def _of_views(sources: list[Outputs], shares: Tensor) -> Outputs:
+    """Where the last source is the head. If it has all the share, the first view stands in."""
+    of_views = shares[:-1] + 1e-6 * (torch.arange(len(shares) - 1) == 0)
+    return _pooled(sources[:-1], of_views / of_views.sum())
+
+
+def _doubt(ensemble: Ensemble, sources: list[Outputs], shares: Tensor) -> Tensor:
+    if ensemble.head is None:
+        return torch.zeros_like(sources[0].mean[0, :, :1])
+    head = sources[-1]
+    difference = (head.mean - _of_views(sources, shares).mean)[0, :, : ensemble.head.outputs]
+    own_doubt, dispute = ensemble.head.doubts(head.var[0, :, :1], difference)
+    return own_doubt + dispute.square()
 
 
 def _best_shares(sources: list[Outputs], likelihood: Likelihood, targets: Tensor, weight: Tensor) -> Tensor:
@@ -148,7 +164,7 @@ def _watch(model: Model, likelihood: Likelihood, sources: list[Outputs], shares:
     usual_loss = (held_out.weight @ residuals(held_out.own).square().mean(1)).item() / rows
     if model.ensemble.head is None:
         return Watch(rows, usual_loss)
-    of_views = _pooled(sources[:-1], (shares[:-1] + 1e-6) / (shares[:-1] + 1e-6).sum())
+    of_views = _of_views(sources, shares)
     dispute = (held_out.weight @ (residuals(of_views) - residuals(sources[-1])).square().mean(1)).item()
     return Watch(rows, usual_loss, 0.0, dispute, model.ensemble.head.posterior.rows)
 

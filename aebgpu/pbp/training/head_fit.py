@@ -1,5 +1,6 @@
 """Fitting the head, on a sample of the rows."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -52,7 +53,11 @@ def fit_head(model: Model, sample: Encoded) -> FittedHead:
     head = Head.of(
         map_tensors(features, lambda each: each.to(model.device)), posterior, usual.quantile(_FAMILIAR_SHARE).item()
     )
-    return FittedHead(head, torch.cat(means).float(), var.float()[:, None])
+    # The lengths and variances were fitted to these rows too, which flatters the errors as in Akaike's criterion.
+    flattery = math.exp(min((basis.shape[1] + 3) / weight.sum().item(), 1))
+    held_y = y[: len(var)]
+    mean = held_y + flattery * (torch.cat(means) - held_y)
+    return FittedHead(head, mean.float(), var.float()[:, None])
 
 
 def blind_head(model: Model) -> Head:

@@ -19,7 +19,7 @@ from aebgpu.pbp.training.ranks import Ranks
 from aebgpu.pbp.training.settings import Settings
 
 # Until the means fit roughly, the noise's outputs would explain their errors away.
-_NOISE_WARMUP_EPOCHS = 12
+_NOISE_WARMUP_EPOCHS = 6
 _NOISE_WARMUP_ROWS = 1000
 
 

@@ -35,6 +35,8 @@ from aebgpu.pbp.training.ranks import Ranks
 from aebgpu.pbp.training.recipe import Design
 from aebgpu.pbp.training.settings import Settings
 
+SETTLED_ROWS = 20
+"""Fewer teach less than the prior knows, and give a scale that may be far out."""
 MAX_OUTPUTS = 1024
 MAX_WEIGHTS = 2**26
 MAX_TOTAL_WEIGHTS = 2**29
@@ -42,7 +44,7 @@ _BYTES_A_WEIGHT = 56
 _BYTES_A_REFINED_WEIGHT = 120
 _SAMPLE_NUMBERS = 2**21
 _SAMPLE_ROWS = 64, 16_384
-_FIRST_STD = 0.5
+_FIRST_STD = 0.4
 _HIDDEN_STD = 1.35  # keeps the signal's size from layer to layer
 _LAST_STD = 1.2
 
@@ -84,6 +86,11 @@ def start(given: Given, seed: int, ranks: Ranks) -> tuple[Model, Data]:
     outputs = likelihood.as_outputs(likelihood.targets(y)).double().numpy()[:, :8]
     style = recipe.style(settings, young)
     scaling = Scaling.learn(sample, outputs - outputs.mean(0), seen, mass.rows, columns.levels, style)
+
+    if young:  # it will follow the running moments, so it starts from them
+        if style.robust and mass.rows >= SETTLED_ROWS:
+            scaling = dataclasses.replace(scaling, seen=feature_moments(data, columns, arrays.CPU, ranks, scaling))
+        scaling = scaling.following(mass.rows, style)
 
     encoding = scaling.encoding
     widths = [encoding.width if design.reads_tents else encoding.plain + encoding.ranked for design in designs]

@@ -1,15 +1,22 @@
 """When a view has had enough epochs. Only its held-out losses have a say."""
 
 import numpy as np
+from torch import Tensor
 
 _PATIENCE = 10  # epochs, or half of those so far
 _PROGRESS = 0.002  # in nats, or as a share of a smaller loss
+_LENIENCE = 0.02
 _HOPELESS = 0.25
 
 
 def is_checked(epoch: int, epochs: int) -> bool:
     """Whether the held-out loss is taken after this epoch, counting from 0."""
     return epoch % 2 == 1 or epoch in (0, epochs - 1) or epochs <= 16
+
+
+def is_worth_keeping(loss: Tensor, lowest: Tensor) -> Tensor:
+    """A later epoch may be a little worse, since the members' average overfits less than each of them."""
+    return loss <= lowest + _LENIENCE * lowest.abs().clamp(0.3, 1)
 
 
 def should_stop(losses: np.ndarray) -> np.ndarray:

@@ -38,7 +38,7 @@ def tested(model: Model, data: Data, settings: Settings, ranks: Ranks) -> Model:
     """The model after it has been tested on the rows. A new one only gets its head."""
     if not model.turns:
         return model.with_ensemble(head=blind_head(model), head_share=0.5) if settings.head else model
-    if not settings.validation_fraction:
+    if not settings.validation_fraction or model.likelihood.is_degenerate:
         return model
     step = len(data) * ranks.count // _MOST_TESTED + 1
     rows = Encoded.of(data.read(slice(0, len(data), step), model.device), model, [0])
@@ -133,6 +133,6 @@ def _head_learnt(model: Model, head: Head, data: Data, ranks: Ranks) -> Model:
     blocks = arrays.blocks(len(data), max(len(head.matrix), model.scaling.encoding.width))
     new = Evidence.total(Evidence.of(*read(rows)) for rows in blocks)
     evidence = Evidence.total([posterior.evidence, *ranks.gather(new)])
-    posterior = posterior.tuned(evidence, rounds=3 if evidence.rows >= _LEAST_MEMORY else 0)
+    posterior = posterior.tuned(evidence, rounds=0 if evidence.rows < _LEAST_MEMORY or model.likelihood.is_degenerate else 3)
     model = dataclasses.replace(model, watch=model.watch._replace(tuned_at=evidence.rows))
     return model.with_ensemble(head=Head.of(head.features, posterior, head.familiar))
