@@ -18,7 +18,7 @@ NODE_WEIGHTS /= NODE_WEIGHTS.sum()
 # In the order: the log noise's offset, slope and tail, the log factor on the model's own variance, skew, bias, and
 # the log of `outlier_var`.
 _START = np.array([0, 1, 0.5, 0, 0, 0, 0])
-_BOUNDS = [(-8, 16), (0, 4), (0.1, 3), (-3, 2), (-3, 3), (-1, 1), (0, 12)]
+_BOUNDS = [(-16, 16), (0, 4), (0.1, 3), (-3, 2), (-3, 3), (-1, 1), (0, 12)]
 _LEEWAY = 1.25  # between the predicted and the observed squared errors
 _OPTIMISM = 5.0  # in rows: the held-out ones also chose the epochs and the shares, and a scale from few is unsure
 _NOISE_HEADROOM = 1.0  # in log noise, above the noisiest held-out row
@@ -53,6 +53,12 @@ class Calibration(NamedTuple):
         return self._replace(
             log_noise_offset=self.log_noise_offset + change, most_log_noise=self.most_log_noise + change
         )
+
+    def in_units(self, ratio: Tensor) -> "Calibration":
+        """For targets, and networks, that are multiplied by `ratio`."""
+        change = 2 * ratio.log()
+        offset = self.log_noise_offset + (1 - self.log_noise_slope) * change
+        return self._replace(log_noise_offset=offset, most_log_noise=self.most_log_noise + change)
 
     def with_total_var(self, least: Tensor, most: Tensor) -> "Calibration":
         """With the noise's variance between these multiples of σ², as far as the rarest errors alone can bring it.

@@ -30,6 +30,11 @@ class Members(NamedTuple):
     var: Tensor
     noise: Tensor
 
+    def narrowed(self, factor: Tensor) -> "Members":
+        """With the variances times `factor` (rows, targets)."""
+        factor = factor[:, None]
+        return Members(self.centre, self.deviation * factor.sqrt(), self.var * factor, self.noise * factor)
+
     def variances(self, shape: NoiseShape) -> tuple[Tensor, Tensor]:
         """(rows, targets) in float64: the epistemic and the aleatoric one."""
         epistemic = torch.addcmul(self.var.double(), self.deviation, self.deviation).mean(1)
@@ -100,6 +105,7 @@ class Support(NamedTuple):
     low: Tensor
     high: Tensor
     """In standard units."""
+    widest_clearance: Tensor
     noise: NoiseShape
     is_bounded: bool
     has_two_bounds: bool
@@ -112,7 +118,7 @@ class Support(NamedTuple):
         noise = NoiseShape.of(calibration, has_tails=bool(calibration.tail.any()))
         standard = (low - shift) / scale, (high - shift) / scale
         flags = bool(low.isfinite().any()), bool(high.isfinite().any()), is_whole
-        return cls(shift, scale, low, high, *standard, noise, *flags)
+        return cls(shift, scale, low, high, *standard, (high - low) / scale / 3, noise, *flags)
 
     def standard(self, y: Tensor) -> Tensor:
         return (y - self.shift) / self.scale
@@ -139,6 +145,9 @@ class Support(NamedTuple):
         kept = 1 / (reach / _MOST_REACH).clamp(min=1)
         variances = variances + (1 - kept.square()) * deviations.square()
         deviations = kept * deviations
+        if self.is_whole:  # whole numbers with a mean m below one vary by m (1 − m) at least
+            means = (below + deviations) * self.scale
+            variances = variances.maximum(means * (1 - means) / self.scale.square())
         shifts, stds = _matched(below + deviations, above - deviations, variances.sqrt(), self.has_two_bounds)
         return Components(shares, centre + deviations + shifts, stds)
 

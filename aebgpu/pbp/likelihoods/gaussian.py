@@ -25,10 +25,10 @@ from aebgpu.pbp.records import ON_HOST, map_tensors
 TARGETS = "auto", "real", "positive", "count", "share"
 _FREEDOM = 4  # of the Student's t that scores held-out rows, so that no one row decides when to stop
 _CLEARANCE = 0.002  # of the mean from a bound, in standard deviations of the noise
+_DOUBTFUL_CLEARANCE = 0.2  # and in those of the doubt
 _LIFTS = 0.01 * np.sinh(np.linspace(-12, 12, 49))
-_LEAST_EXPLAINED = 0.6  # of the training rows' squared errors, by the predicted variance
-_MOST_SQUARE = (10 * MAX_ERROR) ** 2
-_TOTAL_LEEWAY = 0.015  # of the targets' distances from their lower bound, or else from their mean
+_LEAST_EXPLAINED = 0.9  # of the training rows' squared errors, by the predicted variance
+_TOTAL_LEEWAY = 0.015  # of a bounded target's total
 _MOST_SURPRISE = 16.0
 _TRACE = 1e-6
 _STALE_SCALE = 2.0
@@ -127,8 +127,10 @@ class Regression(Likelihood):
         if (scale < 1e-150).any() or ((std == 0) & (self.seen.high > self.seen.low)).any():
             raise ValueError("y has values too small to square in float64. Multiply them by a power of ten.")
         shift, scale, varies = torch.stack([self.seen.mean, scale, (std > 0).double()]).to(self.shift.device)
-        new = dataclasses.replace(self, shift=shift, scale=scale, varies=varies)
-        return new, Affine(self.scale / scale, (self.shift - shift) / scale)
+        ratio = self.scale / scale
+        calibration = self.calibration.in_units(ratio)
+        new = dataclasses.replace(self, shift=shift, scale=scale, varies=varies, calibration=calibration)
+        return new, Affine(ratio, (self.shift - shift) / scale)
 
     @property
     def is_degenerate(self) -> bool:
@@ -157,13 +159,15 @@ class Regression(Likelihood):
 
         def terms(outputs: Outputs, targets: Tensor, weight: Tensor) -> Tensor:
             centre, epistemic, aleatoric = self._standard_moments(outputs)
-            sizes = (targets - self.support.low.nan_to_num(neginf=0)).abs()
-            squares = (targets - centre).square().clamp(max=_MOST_SQUARE)
-            lifted = self._bounded(self._centre(outputs), self._noise(outputs).mean(0), lifts[:, None, None])
+            sizes = targets - self.support.low.nan_to_num(neginf=0)
+            squares = (targets - centre).square()
+            lifted = self._bounded(outputs, self._noise(outputs), lifts[:, None, None])
             return weight.double() @ torch.cat([torch.stack([sizes, squares, epistemic, aleatoric]), lifted - targets])
 
         size, squares, epistemic, aleatoric, *surpluses = sweep(terms).cpu().numpy()
-        goals = surpluses[len(_LIFTS) // 2].clip(-_TOTAL_LEEWAY * size, _TOTAL_LEEWAY * size)
+        # Without a bound no total is promised, and the mean of a few wild targets is no better than the fit's.
+        leeway = np.where(self.low.isfinite().cpu(), _TOTAL_LEEWAY * size, 2 * squares**0.5)
+        goals = surpluses[len(_LIFTS) // 2].clip(-leeway, leeway)
         lift = np.array(
             [np.interp(goal, each, _LIFTS) for goal, each in zip(goals, np.transpose(surpluses), strict=True)]
         )
@@ -174,19 +178,16 @@ class Regression(Likelihood):
         )
 
     def adapted(self, outputs: Outputs, targets: Tensor, rates: Tensor) -> Self:
-        """The noise and the model's own variance each answer for their share of a row's squared error."""
+        """The noise answers for its share of each row's squared error."""
         centre, epistemic, aleatoric = self._standard_moments(outputs)
         total = epistemic + aleatoric
         surprise = ((targets - centre).square() / total).clamp(max=_MOST_SURPRISE) - 1
-        for_noise = 1 + rates.double() @ (surprise * aleatoric / total)
-        for_model = 1 + rates.double() @ (surprise * (epistemic - outputs.doubt) / total)
-        model_std = (self.calibration.model_std * for_model.sqrt()).clamp(0.2, 3)
-        calibration = self.calibration.with_noise_times(for_noise)._replace(model_std=model_std)
-        return dataclasses.replace(self, calibration=calibration)
+        change = 1 + rates.double() @ (surprise * aleatoric / total)
+        return dataclasses.replace(self, calibration=self.calibration.with_noise_times(change))
 
     def mean(self, outputs: Outputs) -> Tensor:
         """(rows, targets), in the caller's units."""
-        return self._raw(self._bounded(self._centre(outputs), self._noise(outputs).mean(0), self.calibration.lift))
+        return self._raw(self._bounded(outputs, self._noise(outputs), self.calibration.lift))
 
     def mean_and_std(self, outputs: Outputs) -> tuple[Tensor, Tensor]:
         members = self._members(outputs)
@@ -208,8 +209,8 @@ class Regression(Likelihood):
         return values.squeeze(-1) if self.flat else values
 
     def moments(self, outputs: Outputs) -> tuple[Tensor, Tensor]:
-        centre, epistemic, _ = self._standard_moments(outputs)
-        return self._raw(centre), epistemic * self.scale.square()
+        members = self._members(outputs)
+        return members.centre, members.variances(self.support.noise)[0] * self.scale.square()
 
     def exported(self, outputs: Outputs, level: float) -> dict[str, Tensor]:
         mean, std = self.mean_and_std(outputs)
@@ -264,29 +265,32 @@ class Regression(Likelihood):
         log_noise = torch.addcmul(calibration.log_noise_offset, calibration.log_noise_slope, self._log_noise(outputs))
         return log_noise.minimum(calibration.most_log_noise).exp()
 
-    def _bounded(self, centre: Tensor, noise: Tensor, lift: Tensor) -> Tensor:
-        """The lifted mean, kept clear of the bounds."""
-        std = noise.sqrt()
-        lifted = torch.addcmul(centre, lift, std)
-        if self.support.is_bounded:
-            clearance = (_CLEARANCE * std).minimum((self.support.high - self.support.low) / 4)
-            lifted = lifted.clamp(self.support.low + clearance, self.support.high - clearance)
-        return lifted
-
-    def _standard_moments(self, outputs: Outputs) -> tuple[Tensor, Tensor, Tensor]:
-        centre, var = pooled(outputs, self.located)
-        noise = self._noise(outputs).mean(0)
-        epistemic = torch.addcmul(outputs.doubt, var, self.calibration.model_std.square())
-        return self._bounded(centre, noise, self.calibration.lift), epistemic, noise * self.support.noise.total_var
+    def _bounded(self, outputs: Outputs, noise: Tensor, lift: Tensor) -> Tensor:
+        """The lifted mean. It keeps clear of the bounds, the more so where the row is new."""
+        std = noise.mean(0).sqrt()
+        lifted = torch.addcmul(self._centre(outputs), lift, std)
+        support = self.support
+        if not support.is_bounded:
+            return lifted
+        clearance = (_CLEARANCE * std + _DOUBTFUL_CLEARANCE * outputs.doubt.sqrt()).minimum(support.widest_clearance)
+        return lifted.clamp(support.low + clearance, support.high - clearance)
 
     def _members(self, outputs: Outputs) -> Members:
-        mean = outputs.mean[..., : self.located]
-        centre = self._centre(outputs)
         noise = self._noise(outputs)
         model_std = self.calibration.model_std.float()
+        deviation = model_std * (outputs.mean[..., : self.located] - self._centre(outputs))
         var = torch.addcmul(outputs.doubt, outputs.var[..., : self.located], model_std.square())
-        by_member = (each.transpose(0, 1) for each in (model_std * (mean - centre), var, noise.float()))
-        return Members(self._raw(self._bounded(centre, noise.mean(0), self.calibration.lift)), *by_member)
+        centre = self._bounded(outputs, noise, self.calibration.lift)
+        members = Members(self._raw(centre), *(each.transpose(0, 1) for each in (deviation, var, noise.float())))
+        if not self.support.has_two_bounds:
+            return members
+        most = (centre - self.support.low) * (self.support.high - centre)  # the variance of a share with this mean
+        return members.narrowed((most / sum(members.variances(self.support.noise))).clamp(max=1).float())
+
+    def _standard_moments(self, outputs: Outputs) -> tuple[Tensor, Tensor, Tensor]:
+        """The mean, and the epistemic and aleatoric variances."""
+        members = self._members(outputs)
+        return self.support.standard(members.centre), *members.variances(self.support.noise)
 
     def _raw(self, standard: Tensor) -> Tensor:
         return torch.addcmul(self.shift, standard, self._varying_scale)

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from aebgpu.kernels.caching import cached_property
 from aebgpu.kernels.stack import Stack
@@ -85,15 +84,15 @@ class Ensemble:
         return Parts(mean, var, *self.head(inputs))
 
     def pool(self, parts: Parts) -> Outputs:
-        """(1 − h) views + h head for the head's share h, and the variance of that sum on familiar rows."""
+        """(1 − h) views + h head for the head's share h, and its variance. The views alone shape the noise."""
         mean, var, head_mean, head_factor = parts
         if self.head is None or head_mean is None:
             return Outputs(mean, var, self.log_noise, torch.zeros_like(mean[0, :, :1]))
         share = self.head_share
         head_var = head_factor.square().sum(1, keepdim=True)
         own_doubt, dispute = self.head.doubts(head_var, parts.difference)
-        widening = 0, mean.shape[-1] - head_mean.shape[1]
-        pooled_mean = mean.lerp(pad(head_mean, widening), share)
+        located = head_mean.shape[1]
+        pooled_mean = torch.cat([mean[..., :located].lerp(head_mean, share), mean[..., located:]], -1)
         pooled_var = torch.add(share**2 * head_var.clamp(max=self.head.familiar), var, alpha=(1 - share) ** 2)
         return Outputs(pooled_mean, pooled_var, self.log_noise, torch.addcmul(own_doubt, dispute, dispute))
 

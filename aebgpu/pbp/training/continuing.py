@@ -6,7 +6,7 @@ import torch
 
 from aebgpu.pbp.inputs.scaling import Scaling
 from aebgpu.pbp.model import Model
-from aebgpu.pbp.networks.head import Head
+from aebgpu.pbp.networks.head import Head, Posterior
 from aebgpu.pbp.networks.view import Affine
 from aebgpu.pbp.records import map_tensors
 from aebgpu.pbp.training import recipe
@@ -44,7 +44,7 @@ def continued(model: Model, given: Given, ranks: Ranks) -> tuple[Model, Data]:
         return dataclasses.replace(afresh, turns=model.turns), data
 
     columns = model.columns.grown(given.source, ranks.gather_from)
-    data, mass = training_data(given, ranks.attempt(lambda: columns.read(given.source)), ranks)
+    data, mass = training_data(given, columns, ranks.attempt(lambda: columns.read(given.source)), ranks)
     if not given.streaming:
         columns = with_crossed_tallies(columns, list(columns.tallies), data, given.likelihood, mass, ranks)
     shapes = [view.shape for view in model.ensemble.views]
@@ -86,7 +86,7 @@ def rescaled(model: Model, settings: Settings) -> Model:
     elif not is_young:
         views = tuple(view.converted(inputs, outputs, settings.prior_var) for view in views)
     model = dataclasses.replace(model, scaling=scaling, likelihood=likelihood)
-    head = model.ensemble.head and _converted_head(model, model.ensemble.head, inputs, outputs)
+    head = model.ensemble.head and _converted_head(model, model.ensemble.head, inputs, outputs, is_young or was_constant)
     watch = model.watch._replace(tuned_at=0.0)
     if outputs is not None:
         factor = outputs.ratio.square().mean().item()
@@ -104,7 +104,7 @@ def _change(old: Scaling, new: Scaling) -> Affine:
     return Affine(ratio, (before.shift - after.shift) * after.factor)
 
 
-def _converted_head(model: Model, head: Head, inputs: Affine, outputs: Affine | None) -> Head:
+def _converted_head(model: Model, head: Head, inputs: Affine, outputs: Affine | None, is_young: bool) -> Head:
     """Its features stay as they are, unless they were made for a scale that has proved to be far out."""
     features = head.features.converted(inputs)
     if not len(model.scaling.encoding.whitener):
@@ -112,9 +112,11 @@ def _converted_head(model: Model, head: Head, inputs: Affine, outputs: Affine | 
         if ((stretch > _STALE_RATIO) | (stretch < 1 / _STALE_RATIO)).any():
             return blind_head(model)
     posterior = head.posterior
-    if outputs is not None:
-        posterior = posterior.tuned(posterior.evidence.converted(outputs), rounds=0)
-    return Head.of(features, posterior, head.familiar)
+    if outputs is None:
+        return Head.of(features, posterior, head.familiar)
+    factor = 1.0 if is_young else outputs.ratio.square().mean().item()
+    posterior = Posterior.given(posterior.evidence.converted(outputs), posterior.prior * factor, posterior.band, posterior.noise * factor)
+    return Head.of(features, posterior, head.familiar * factor)
 
 
 def _check_same_design(model: Model, settings: Settings) -> None:

@@ -46,11 +46,11 @@ def finish(model: Model, feed: Feed, ranks: Ranks, with_head: bool, thorough: bo
         targets = held.targets.cpu()
         weight = held.weights.cpu().double()
         weight = weight * (weight.sum() / weight.square().sum())
-        shares = _best_shares(sources, model.likelihood, targets, weight)
+        shares = _best_shares(sources, fitted is not None, model.likelihood, targets, weight)
     model = _with_shares(model, shares, units)
     others = _others(model.ensemble, held, model.likelihood.located)
     with serial_blas(), serial_torch():
-        own = _pooled(sources, shares)._replace(doubt=_doubt(model.ensemble, sources, shares))
+        own = _member(sources, shares, fitted is not None, model.likelihood.located)._replace(doubt=_doubt(model.ensemble, sources, shares))
         held_out = HeldOut(own, *others, len(held.fold_sizes), targets, weight)
         likelihood = model.likelihood.calibrated(held_out)
         model = dataclasses.replace(
@@ -96,6 +96,14 @@ def _of_views(sources: list[Outputs], shares: Tensor) -> Outputs:
     return _pooled(sources[:-1], of_views / of_views.sum())
 
 
+def _member(sources: list[Outputs], shares: Tensor, has_head: bool, located: int) -> Outputs:
+    outputs = _pooled(sources, shares)
+    if not has_head or located == outputs.mean.shape[-1]:
+        return outputs
+    of_noise = _of_views(sources, shares).mean[..., located:]
+    return outputs._replace(mean=torch.cat([outputs.mean[..., :located], of_noise], -1))
+
+
 def _doubt(ensemble: Ensemble, sources: list[Outputs], shares: Tensor) -> Tensor:
     if ensemble.head is None:
         return torch.zeros_like(sources[0].mean[0, :, :1])
@@ -105,7 +113,7 @@ def _doubt(ensemble: Ensemble, sources: list[Outputs], shares: Tensor) -> Tensor
     return own_doubt + dispute.square()
 
 
-def _best_shares(sources: list[Outputs], likelihood: Likelihood, targets: Tensor, weight: Tensor) -> Tensor:
+def _best_shares(sources: list[Outputs], has_head: bool, likelihood: Likelihood, targets: Tensor, weight: Tensor) -> Tensor:
     """Those with the lowest held-out loss, under a Dirichlet prior. The best one is never left out."""
     if len(sources) == 1:
         return torch.ones(1, dtype=torch.float32)
@@ -114,7 +122,7 @@ def _best_shares(sources: list[Outputs], likelihood: Likelihood, targets: Tensor
     @torch.enable_grad()
     def loss(logits: np.ndarray) -> tuple[float, np.ndarray]:
         leaf = torch.tensor(logits, dtype=torch.float32, requires_grad=True)
-        held_out = likelihood.loss(_pooled(sources, leaf.softmax(0)), targets[None], (weight / rows)[None])[0]
+        held_out = likelihood.loss(_member(sources, leaf.softmax(0), has_head, likelihood.located), targets[None], (weight / rows)[None])[0]
         value = (rows * held_out - _EVEN_PULL * leaf.log_softmax(0).mean()) / rows.sqrt()
         return value.item(), torch.autograd.grad(value, leaf)[0].double().nan_to_num().numpy()
 

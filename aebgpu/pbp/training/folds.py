@@ -1,4 +1,4 @@
-"""Which rows each member leaves out. Those of one group, or that are copies of one row, go together."""
+"""Which rows each member leaves out. Those of one group or date, or that are copies of one row, go together."""
 
 import math
 import zlib
@@ -11,10 +11,13 @@ from aebgpu.ops.pbp.order import scramble
 from aebgpu.pbp.inputs import arrays
 from aebgpu.pbp.inputs.categories import spelling
 from aebgpu.pbp.inputs.frames import coded
+from aebgpu.pbp.inputs.columns import Columns
+from aebgpu.pbp.inputs.kinds import Date
 from aebgpu.pbp.training.data import Data
 
 MAX_HELD_OUT = 2048
 """Rows a member leaves out. More would slow training and sharpen nothing."""
+_FEWEST_DATES = 32
 _MOST_COPIES = 10  # or a hundredth of the rows
 
 
@@ -56,6 +59,15 @@ def units_of_groups(groups: Any, rows: int) -> np.ndarray:
     if "" in names:
         raise ValueError(f"groups has a gap in row {np.argmax(places == names.index(''))}. Give every row a group.")
     return np.array([zlib.crc32(name.encode()) for name in names])[places]
+
+
+def units_of_dates(data: Data, columns: Columns) -> np.ndarray | None:
+    """A key that the rows of one date share, if there are many dates and they repeat. New rows will have new dates."""
+    for place in (place for place, column in enumerate(columns.used) if isinstance(column, Date)):
+        days = data.kept(data.table[:, place])
+        if _FEWEST_DATES <= len(np.unique(days)) <= len(days) / 2:
+            return np.where(np.isnan(days), -np.arange(len(days)), _hashes(torch.tensor(days)[:, None]))
+    return None
 
 
 def units_of_copies(data: Data) -> np.ndarray | None:

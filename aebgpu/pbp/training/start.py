@@ -30,7 +30,7 @@ from aebgpu.pbp.networks.view import GAMMA_START, View, log_noise_weights, start
 from aebgpu.pbp.training import recipe
 from aebgpu.pbp.training.data import Data, kept_rows
 from aebgpu.pbp.training.feed import CHUNK_NUMBERS, free_bytes
-from aebgpu.pbp.training.folds import units_of_copies
+from aebgpu.pbp.training.folds import units_of_copies, units_of_dates
 from aebgpu.pbp.training.ranks import Ranks
 from aebgpu.pbp.training.recipe import Design
 from aebgpu.pbp.training.settings import Settings
@@ -72,7 +72,7 @@ def start(given: Given, seed: int, ranks: Ranks) -> tuple[Model, Data]:
     if left_out := [f"{column.name!r} ({column.reason})" for column in columns.typed if isinstance(column, LeftOut)]:
         warnings.warn(f"Left out {len(left_out):,} of X's columns: {'; '.join(left_out[:10])}.", stacklevel=2)
 
-    data, mass = training_data(given, table, ranks)
+    data, mass = training_data(given, columns, table, ranks)
     columns = with_crossed_tallies(columns, tallied, data, given.likelihood, mass, ranks)
     designs = recipe.designs(settings, mass.rows, given.likelihood.outputs, young)
     members = recipe.members(settings, mass.effective_rows, young)
@@ -109,7 +109,7 @@ def start(given: Given, seed: int, ranks: Ranks) -> tuple[Model, Data]:
     return Model(columns, scaling, ensemble, likelihood, seed, 0, mass, Watch()).to(device), data
 
 
-def training_data(given: Given, table: Table, ranks: Ranks) -> tuple[Data, Mass]:
+def training_data(given: Given, columns: Columns, table: Table, ranks: Ranks) -> tuple[Data, Mass]:
     """The rows, with those that must share a fold marked, and the mass of those of all ranks."""
     data = Data(table, given.y, given.weight)
     if given.groups is not None:
@@ -117,7 +117,8 @@ def training_data(given: Given, table: Table, ranks: Ranks) -> tuple[Data, Mass]
         if len(np.unique(np.concatenate(ranks.gather(np.unique(data.units)[:2])))) < 2:
             raise ValueError("groups has only one group, so no group can be held out. Give at least two, or none.")
     elif given.settings.validation_fraction and not given.streaming:
-        data.units = ranks.attempt(lambda: units_of_copies(data))
+        by_date = units_of_dates(data, columns)
+        data.units = ranks.attempt(lambda: units_of_copies(data) if by_date is None else by_date)
     return data, functools.reduce(Mass.merge, ranks.gather(data.mass))
 
 
