@@ -13,17 +13,19 @@ from torch import Tensor
 
 from aebgpu.kernels.caching import cached_property
 from aebgpu.kernels.constants import MAX_RAW_VALUE
+from aebgpu.kernels.encoding import GAP
 from aebgpu.ops import cost
 from aebgpu.ops.pbp.encode import encode, encoded
 from aebgpu.ops.pbp.predict import predict_all
 from aebgpu.pbp.inputs import arrays
 from aebgpu.pbp.inputs.arrays import Table
+from aebgpu.pbp.inputs.categories import UNSEEN
 from aebgpu.pbp.inputs.columns import Columns
 from aebgpu.pbp.inputs.frames import Frame
 from aebgpu.pbp.inputs.scaling import Scaling
 from aebgpu.pbp.likelihoods.base import Likelihood
 from aebgpu.pbp.modes import ordinary_tensors
-from aebgpu.pbp.networks.ensemble import Ensemble, Outputs, in_torch
+from aebgpu.pbp.networks.ensemble import Ensemble, Outputs, Run, in_torch
 from aebgpu.pbp.networks.sensitivity import sensitivity
 from aebgpu.pbp.records import map_tensors
 from aebgpu.pbp.threads import on_all_cores
@@ -75,6 +77,8 @@ class Model:
     """Passes through rows so far. With the seed, it keys the next one's order."""
     mass: Mass
     watch: Watch
+    ignorance: Tensor
+    """(2, features) float32: the variance that a row gains from a first gap in each, and from an unseen category."""
 
     @property
     def device(self) -> torch.device:
@@ -98,10 +102,34 @@ class Model:
 
     def __call__(self, own: Tensor) -> Outputs:
         """The forward pass in plain torch, which can be differentiated and exported."""
-        return self.ensemble(self.inputs(own), in_torch)
+        features = self.columns.features(own)
+        return self.outputs(features, encoded(features, self.scaling.encoding, self.scaling.variance.dtype), in_torch)
 
-    def for_each_block(self, source: Frame | Table, consume: Callable[[slice, Tensor], None], size: int = 0) -> None:
-        """Hand the inputs for each block of rows to `consume`, which needs `size` numbers a row besides the pass's."""
+    def outputs(self, features: Tensor, inputs: Tensor, run: Run) -> Outputs:
+        outputs = self.ensemble(inputs, run)
+        return outputs._replace(doubt=outputs.doubt + self.unknown(features))
+
+    def unknown(self, features: Tensor) -> Tensor:
+        """(rows, 1): the variance that comes from values which training never showed."""
+        from_gap, from_unseen = self.ignorance
+        otherwise = 0 if self.columns.all_numbers else (features == UNSEEN) * from_unseen
+        return torch.where(features.isnan(), from_gap, otherwise).sum(1, keepdim=True)
+
+    def knowing_its_ignorance(self) -> "Model":
+        """Such a value could have been any, so it adds all the variance that its column explains."""
+        origins = torch.tensor(self.columns.origins)
+        of_column = torch.from_numpy(self._column_variances)[origins] / self.likelihood.located
+        weight = self.scaling.seen.weight
+        is_own = torch.arange(len(origins)) < (len(self.columns.used) or self.columns.count)
+        encoding = self.scaling.encoding
+        has_flag = torch.isin(torch.arange(len(origins)), encoding.source[encoding.level == GAP].cpu())
+        knows_gaps = has_flag & (weight < weight.max() * (1 - 1e-12))
+        is_category = torch.tensor([UNSEEN in levels for levels in self.columns.levels])
+        ignorance = of_column * torch.stack([is_own & ~knows_gaps, is_category])
+        return dataclasses.replace(self, ignorance=ignorance.to(self.device, torch.float32))
+
+    def for_each_block(self, source: Frame | Table, consume: Callable[[slice, tuple[Tensor, Tensor]], None], size: int = 0) -> None:
+        """Hand each block's features and inputs to `consume`, which needs `size` numbers a row besides the pass's."""
         rows, columns = source.shape
         step = max(_FRAME_CELLS // columns, 1) if isinstance(source, Frame) else rows
         too_large = torch.zeros(1, dtype=torch.int32, device=self.device)  # one for each block would fragment the heap
@@ -112,7 +140,7 @@ class Model:
             def run(block: slice, start: int = start, table: Table = table) -> None:
                 features = self.columns.features(arrays.take(table, block, self.device))
                 inputs, _ = encode(features, self.scaling.encoding, too_large)
-                consume(slice(start + block.start, start + block.stop), inputs)
+                consume(slice(start + block.start, start + block.stop), (features, inputs))
 
             blocks = arrays.blocks(stop - start, self._numbers_a_row(size), self.device)
             on_all_cores([functools.partial(_halving, run, block) for block in blocks], self.device)
@@ -121,19 +149,22 @@ class Model:
 
     def predict(self, source: Frame | Table, consume: Callable[[slice, Outputs], None]) -> None:
         """The forward pass on the kernels, a block of rows at a time."""
-        self.for_each_block(source, lambda rows, inputs: consume(rows, self.ensemble(inputs, predict_all)))
+        self.for_each_block(source, lambda rows, block: consume(rows, self.outputs(*block, predict_all)))
 
     def prediction_work(self, rows: int) -> list[cost.Work]:
         return [cost.Work(view.shape, self.ensemble.members, rows) for view, _ in self.ensemble.voting]
 
-    @cached_property
-    @ordinary_tensors()
+    @property
     def importances(self) -> np.ndarray:
         """One for each of the caller's columns, summing to one."""
+        return self._column_variances / self._column_variances.sum()
+
+    @cached_property
+    @ordinary_tensors()
+    def _column_variances(self) -> np.ndarray:
         by_input = sensitivity(self.ensemble, self.scaling.variance, self.likelihood.located).double().cpu().numpy()
         columns = np.array(self.columns.origins)[self.scaling.feature.cpu().numpy()]
-        by_column = np.bincount(columns, by_input + 1e-300, self.columns.count)
-        return by_column / by_column.sum()
+        return np.bincount(columns, by_input + 1e-300, self.columns.count)
 
     def _numbers_a_row(self, more: int) -> int:
         """On a CPU, blocks a few times the cache's size make up for the overhead of torch's calls."""

@@ -1,6 +1,7 @@
 """Functions drawn from a model's posterior."""
 
-from typing import Any
+import functools
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,6 +19,12 @@ from aebgpu.pbp.networks.draws import Sampler
 from aebgpu.pbp.networks.ensemble import Run, in_torch
 
 _MOST_DRAWN_OUTPUTS = 2**21
+
+
+class _Drawn(NamedTuple):
+    sampler: Sampler
+    normals: Tensor
+    for_unknown: Tensor
 
 
 class Functions:
@@ -42,7 +49,7 @@ class Functions:
         self._count = whole("n_samples", count, _MOST_DRAWN_OUTPUTS // model.likelihood.located)
         self._seed = seed_from(random_state)
         self._device = device
-        self._drawn: dict[torch.device, tuple[Sampler, Tensor]] = {}
+        self._drawn: dict[torch.device, _Drawn] = {}
 
     def __repr__(self) -> str:
         return f"Functions(n_samples={self._count})"
@@ -59,27 +66,33 @@ class Functions:
 
         form = Form.of(X, source)
         if isinstance(source, Tensor) and source.requires_grad:
-            own: Any = model.columns.read(source)
-            values = self._values(model, model.inputs(own.to(model.device)), in_torch)
+            own = torch.as_tensor(model.columns.read(source)).to(model.device)
+            values = self._values(model, own, model.inputs(own), in_torch)
         else:
-            size = 8 * model.likelihood.located * (self._count + self._drawn[model.device][0].terms)
-            size += self._drawn[model.device][0].numbers_a_row
-            forward = lambda keep: model.for_each_block(source, keep, size)  # noqa: E731
-            (values,) = collect(
-                forward, source.shape[0], lambda inputs: [self._values(model, inputs, predict_all)], form.device or CPU
-            )
+            values = self._values_by_block(model, source, form)
         return form.give(values.movedim(1, 0).reshape(self._count, *shape[:-1], *values.shape[2:]))
 
-    def _draw(self, model: Model) -> tuple[Sampler, Tensor]:
+    def _draw(self, model: Model) -> _Drawn:
         generator = torch.Generator().manual_seed(self._seed)
         sampler = Sampler(model.ensemble, generator)
-        return sampler, sampler.normals(model.likelihood.located, self._count, generator).to(model.device)
+        normals = sampler.normals(model.likelihood.located, self._count, generator)
+        for_unknown = torch.randn(self._count, 1, model.likelihood.located, generator=generator, dtype=torch.float32)
+        return _Drawn(sampler, normals.to(model.device), for_unknown.to(model.device))
 
-    def _values(self, model: Model, inputs: Tensor, run: Run) -> Tensor:
+    def _values_by_block(self, model: Model, source: Any, form: Form) -> Tensor:
+        sampler = self._drawn[model.device].sampler
+        size = 8 * model.likelihood.located * (self._count + sampler.terms) + sampler.numbers_a_row
+        forward = functools.partial(model.for_each_block, source, size=size)
+        rows = source.shape[0]
+        return collect(forward, rows, lambda block: [self._values(model, *block, predict_all)], form.device or CPU)[0]
+
+    def _values(self, model: Model, features: Tensor, inputs: Tensor, run: Run) -> Tensor:
         """(rows, draws, ...)"""
-        sampler, normals = self._drawn[model.device]
+        sampler, normals, for_unknown = self._drawn[model.device]
         parts = model.ensemble.parts(inputs, run)
         outputs = model.ensemble.pool(parts)
         factors = sampler.factors(inputs, parts, outputs, model.likelihood.located)
         own, doubt = ((factor @ normals).permute(2, 1, 0) for factor in factors)
-        return model.likelihood.draws(outputs, own, doubt).movedim(0, 1)
+        unknown = model.unknown(features)
+        outputs = outputs._replace(doubt=outputs.doubt + unknown)
+        return model.likelihood.draws(outputs, own, torch.addcmul(doubt, unknown.sqrt(), for_unknown)).movedim(0, 1)

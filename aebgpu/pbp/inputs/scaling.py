@@ -24,7 +24,6 @@ _FLAG_HEIGHT = 2.5
 _MOST_GAIN = 16.0
 _MOST_RANKS = 128
 _COARSE_TENTS = 3
-_FEW_FEATURES = 32  # each has a flag for gaps even if training had none, so that a first gap widens the prediction
 
 
 class Style(NamedTuple):
@@ -34,6 +33,8 @@ class Style(NamedTuple):
     """Scale by the bulk of a feature and level off beyond it, instead of by its mean and standard deviation."""
     most_tents: int
     """If zero, there are no ranks either."""
+    expects_gaps: bool
+    """Give every feature a flag for them, as a stream must, and not only those that have some."""
     whiten: bool
     same_units: bool
     scale: float
@@ -140,7 +141,7 @@ def _plain_inputs(
         else:
             centre, bulk_std = _bulk(values)
             smooth.append(_Plain(source, NUMBER, centre, style.scale / bulk_std))
-        if has_gaps[source] or len(values) < features.shape[1] or (style.robust and len(levels) <= _FEW_FEATURES):
+        if has_gaps[source] or len(values) < features.shape[1] or style.expects_gaps:
             flags.append(_Plain(source, GAP, 0, height))
     return smooth, flags
 

@@ -20,7 +20,8 @@ from aebgpu.pbp.records import ON_HOST
 
 _ROWS_AT_ONCE = 64  # in an update, which is cubic in them
 _EXCESS_FACTOR = 3.0
-P = [0.5, 1]
+_BAND_INERTIA = 3.0  # the weights, and below the rows, that a round of tuning counts the last one as
+_NOISE_INERTIA = 10.0
 _LEAST_NOISE = 1e-7  # of the outputs' mean square
 _PRIOR_RANGE = 1e-7, 1e3  # of a band's variance, likewise
 
@@ -101,11 +102,11 @@ class Posterior:
             prior = posterior.prior
             mean = posterior.mean
             determined = 1 - posterior.root.square().sum(1) / prior
-            ratio = (self.band.bincount(mean.square().mean(1) / prior) + P[0]) / (self.band.bincount(determined) + P[0])
+            ratio = (self.band.bincount(mean.square().mean(1) / prior) + _BAND_INERTIA) / (self.band.bincount(determined) + _BAND_INERTIA)
             total = self.band.bincount(prior)
             ratio = (ratio * total).clamp(*(level * bound for bound in _PRIOR_RANGE)) / total
             residual = (square - (mean * (2 * moment - gram @ mean)).sum(0)).mean().item()
-            noise = (max(residual, 0) + P[1] * posterior.noise) / (max(rows - determined.sum().item(), 0) + P[1])
+            noise = (max(residual, 0) + _NOISE_INERTIA * posterior.noise) / (max(rows - determined.sum().item(), 0) + _NOISE_INERTIA)
             posterior = Posterior.given(evidence, prior * ratio[self.band], self.band, max(noise, _LEAST_NOISE * level))
         return posterior
 

@@ -38,10 +38,9 @@ def fitted(z: np.ndarray, y: np.ndarray, weight: np.ndarray, random: np.random.G
 
 def blind(inputs: int, random: np.random.Generator) -> Spectrum:
     """For standardised inputs of which nothing else is known."""
-    return _spectrum(np.r_[-0.7, -0.7, -1.2, _prior_logs(inputs)[3:] + K[0]], 1.0, random)
+    return _spectrum(np.r_[-1.5, -0.3, -1.5, _prior_logs(inputs)[3:] - 0.5], 1.0, random)
 
 
-K = [0.3, 0]
 
 
 def _prior_logs(inputs: int) -> np.ndarray:

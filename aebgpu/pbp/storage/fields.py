@@ -70,6 +70,7 @@ def of_model(model: Model) -> Fields:
         "turns": model.turns,
         "mass": _named(model.mass, _MASS),
         "watch": _named(model.watch, _WATCH),
+        "ignorance": model.ignorance,
     }
 
 
@@ -83,7 +84,7 @@ def to_model(fields: Fields) -> Model:
     ensemble = _to_ensemble(fields["views"], fields["head"], likelihood)
     mass = Mass(**_attributes(fields["mass"], _MASS))
     watch = Watch(**_attributes(fields["watch"], _WATCH))
-    model = Model(columns, scaling, ensemble, likelihood, fields["seed"], fields["turns"], mass, watch)
+    model = Model(columns, scaling, ensemble, likelihood, fields["seed"], fields["turns"], mass, watch, fields["ignorance"])
     _check_encoding(encoding, len(columns.levels))
     for view in ensemble.views:
         _check_view(view, model)

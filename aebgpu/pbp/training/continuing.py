@@ -93,7 +93,7 @@ def rescaled(model: Model, settings: Settings) -> Model:
         watch = watch._replace(usual_loss=watch.usual_loss * factor, dispute=watch.dispute * factor)
     if was_constant:
         watch = watch._replace(rows=0.0)
-    return dataclasses.replace(model, ensemble=dataclasses.replace(model.ensemble, views=views, head=head), watch=watch)
+    return dataclasses.replace(model, watch=watch).with_ensemble(views=views, head=head).knowing_its_ignorance()
 
 
 def _change(old: Scaling, new: Scaling) -> Affine:

@@ -31,6 +31,7 @@ def style(settings: Settings, young: bool) -> Style:
     return Style(
         robust=robust,
         most_tents=_MOST_TENTS if robust and not young else 0,
+        expects_gaps=robust and young,
         whiten=settings.whiten and not settings.same_units and not young,
         same_units=settings.same_units,
         scale=settings.input_scale,

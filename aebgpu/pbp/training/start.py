@@ -106,7 +106,7 @@ def start(given: Given, seed: int, ranks: Ranks) -> tuple[Model, Data]:
         for shape, design in zip(shapes, designs, strict=True)
     ]
     ensemble = Ensemble(tuple(views), (1 / len(views),) * len(views))
-    return Model(columns, scaling, ensemble, likelihood, seed, 0, mass, Watch()).to(device), data
+    return Model(columns, scaling, ensemble, likelihood, seed, 0, mass, Watch(), torch.zeros(2, len(columns.levels), dtype=torch.float32)).to(device), data
 
 
 def training_data(given: Given, columns: Columns, table: Table, ranks: Ranks) -> tuple[Data, Mass]:
