@@ -37,8 +37,8 @@ class Encoding(NamedTuple):
     """(4, tents) float32: the left foot, the slope up, the right foot and the slope down, counted in segments."""
     tent_ends: Tensor
     """(ranked,) int64: how many tents belong to each rank or to those before it."""
-    limit: float
-    """A plain input is linear up to here, and levels off towards twice this."""
+    limit: Tensor
+    """(plain,) float32: an input is linear up to here, and levels off towards twice this."""
 
     @property
     def plain(self) -> int:

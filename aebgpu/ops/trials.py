@@ -110,7 +110,7 @@ def _encode(device: torch.device, dtype: torch.dtype) -> list[Tensor]:
         least_rank=numbers.normal(2).float(),
         tents=numbers.normal(4, 9).float(),
         tent_ends=torch.tensor([4, 9], device=device),
-        limit=1.0,
+        limit=numbers.positive(4).float() + 0.5,
     )
     return [encode.encode(x, encoding)[0]]
 

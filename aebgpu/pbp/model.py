@@ -128,7 +128,9 @@ class Model:
         ignorance = of_column * torch.stack([is_own & ~knows_gaps, is_category])
         return dataclasses.replace(self, ignorance=ignorance.to(self.device, torch.float32))
 
-    def for_each_block(self, source: Frame | Table, consume: Callable[[slice, tuple[Tensor, Tensor]], None], size: int = 0) -> None:
+    def for_each_block(
+        self, source: Frame | Table, consume: Callable[[slice, tuple[Tensor, Tensor]], None], size: int = 0
+    ) -> None:
         """Hand each block's features and inputs to `consume`, which needs `size` numbers a row besides the pass's."""
         rows, columns = source.shape
         step = max(_FRAME_CELLS // columns, 1) if isinstance(source, Frame) else rows

@@ -27,12 +27,13 @@ def _standardise(row: Any, source: Any, level: Any, shift: Any, factor: Any, to:
 
 
 @device_function
-def _soft_clip(to: Any, source: Any, count: int, limit: float) -> None:
+def _soft_clip(to: Any, source: Any, count: int, limits: Any) -> None:
     for i in range(0, count, LANES):
         z = load_first(source + i, count - i)
-        inside = minimum(maximum(z, -limit), limit)
+        limit = load_first(pointer(limits.ctypes.data) + i, count - i)
+        inside = minimum(maximum(z, 0 - limit), limit)
         excess = z - inside
-        store_first(to + i, count - i, inside + excess / (1 + absolute(excess) * (1 / limit)))
+        store_first(to + i, count - i, inside + excess * limit / (limit + absolute(excess)))
 
 
 @section
@@ -74,7 +75,7 @@ def _encode(
     least_rank: Any,
     tents: Any,
     tent_ends: Any,
-    limit: float,
+    limit: Any,
     out: Any,
     too_large: Any,
 ) -> None:

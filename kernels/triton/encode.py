@@ -46,7 +46,7 @@ def _soft_clip(z: tl.tensor, limit: tl.tensor) -> tl.tensor:
 
 @triton.jit(do_not_specialize=_SIZES)
 def _plain(
-    x: tl.tensor, source: tl.tensor, level: tl.tensor, shift: tl.tensor, factor: tl.tensor, limit: tl.float32,
+    x: tl.tensor, source: tl.tensor, level: tl.tensor, shift: tl.tensor, factor: tl.tensor, limit: tl.tensor,
     out: tl.tensor, leading: tl.tensor, too_large: tl.tensor, rows: tl.int64, features: tl.int64, width: tl.int64,
     plain: tl.int64, kept: tl.int64,
 ) -> None:  # fmt: skip
@@ -63,7 +63,7 @@ def _plain(
         tl.load(shift + column, is_input, 0.0),
         tl.load(factor + column, is_input, 0.0),
     )
-    tl.store(out + row * width + column, _soft_clip(z, limit), is_real)
+    tl.store(out + row * width + column, _soft_clip(z, tl.load(limit + column, is_input, 1.0)), is_real)
     tl.store(leading + row * kept + column, z, is_real & (column < kept))
     is_large = tl.abs(feature) >= tl.full((), _MAX_RAW_VALUE, tl.float64)
     tl.store(too_large, 1, tl.max(is_large.to(tl.int32)) == 1)
@@ -71,7 +71,7 @@ def _plain(
 
 @triton.jit(do_not_specialize=_SIZES)
 def _whiten(
-    leading: tl.tensor, whitener: tl.tensor, limit: tl.float32, out: tl.tensor, rows: tl.int64, kept: tl.int64,
+    leading: tl.tensor, whitener: tl.tensor, limit: tl.tensor, out: tl.tensor, rows: tl.int64, kept: tl.int64,
     width: tl.int64, whitened: tl.int64,
 ) -> None:  # fmt: skip
     row, first = _tile(whitened, _COLUMNS)
@@ -82,8 +82,10 @@ def _whiten(
         z = tl.load(leading + row * kept + inner[None, :], (row < rows) & (inner[None, :] < whitened), 0.0)
         in_matrix = (inner[:, None] < whitened) & (column < whitened)
         matrix = tl.load(whitener + inner[:, None] * whitened + column, in_matrix, 0.0)
-        total = tl.dot(_soft_clip(z, limit), matrix, total, input_precision="ieee")
-    tl.store(out + row * width + column, _soft_clip(total, limit), (row < rows) & (column < whitened))
+        clipped = _soft_clip(z, tl.load(limit + inner[None, :], inner[None, :] < whitened, 1.0))
+        total = tl.dot(clipped, matrix, total, input_precision="ieee")
+    clipped = _soft_clip(total, tl.load(limit + column, column < whitened, 1.0))
+    tl.store(out + row * width + column, clipped, (row < rows) & (column < whitened))
 
 
 @triton.jit(do_not_specialize=_SIZES)

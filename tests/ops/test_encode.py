@@ -11,10 +11,10 @@ from aebgpu.pbp.inputs.scaling import Scaling, Style
 from aebgpu.pbp.records import map_tensors
 
 STYLES = {
-    "standardised": Style(robust=False, most_tents=0, whiten=False, same_units=False, scale=1.0),
-    "whitened": Style(robust=False, most_tents=0, whiten=True, same_units=False, scale=0.5),
-    "ramps": Style(robust=True, most_tents=100, whiten=False, same_units=False, scale=0.5),
-    "all": Style(robust=True, most_tents=512, whiten=True, same_units=False, scale=0.5),
+    "standardised": Style(robust=False, most_tents=0, expects_gaps=False, whiten=False, same_units=False, scale=1.0),
+    "whitened": Style(robust=False, most_tents=0, expects_gaps=False, whiten=True, same_units=False, scale=0.5),
+    "ramps": Style(robust=True, most_tents=100, expects_gaps=False, whiten=False, same_units=False, scale=0.5),
+    "all": Style(robust=True, most_tents=512, expects_gaps=False, whiten=True, same_units=False, scale=0.5),
 }
 BACKENDS = pytest.mark.parametrize("backend", ["numba", "triton", "torch"])
 DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
@@ -80,13 +80,13 @@ def test_a_row_does_not_depend_on_the_others(poisoned_memory):
 
 def test_the_definition_gives_what_it_says():
     _, encoding = problem(1, 1, torch.float32, STYLES["ramps"])
-    reach = 2 * encoding.limit
+    reach = 2 * encoding.limit[0].item()
     standardised = torch.linspace(-3 * reach, 3 * reach, 2001, dtype=torch.float64)
     x = torch.cat([encoding.shift[0] + standardised / encoding.factor[0], torch.tensor([torch.nan])])
     inputs = encoded(x[:, None], encoding, torch.float64)
     assert inputs[-1, :2].tolist() == [0, encoding.factor[1]]
     number, gap_flag, rank = inputs[:-1, :3].T
-    is_linear = standardised.abs() < encoding.limit
+    is_linear = standardised.abs() < encoding.limit[0].item()
     torch.testing.assert_close(number[is_linear], standardised[is_linear])
     assert (number.diff() > 0).all()
     assert number.abs().max() < reach

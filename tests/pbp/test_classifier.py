@@ -78,7 +78,9 @@ def test_tensors_and_categoricals():
 def test_same_units_keeps_faint_columns_faint():
     X, y, _ = blobs(200, 2)
     X = np.c_[X, 1e-3 * np.random.default_rng(1).standard_normal((200, 100))]
-    shared, own = (PBPClassifier(same_units=each, random_state=0).fit(X[:100], y[:100]) for each in (True, False))
+    shared, own = (
+        PBPClassifier(same_units=each, relevance=False, random_state=0).fit(X[:100], y[:100]) for each in (True, False)
+    )
     assert log_loss(y[100:], shared.predict_proba(X[100:])) < 0.7 * log_loss(y[100:], own.predict_proba(X[100:]))
 
 

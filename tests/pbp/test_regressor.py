@@ -127,8 +127,8 @@ def test_weights_count_by_their_ratios(make, batch_size, unit):
 @BOTH
 def test_very_uneven_weights_do_not_inflate_the_variances(make, problem, scores):
     X, y = problem(3000)
-    model = make(random_state=0).fit(X, y, np.random.default_rng(0).lognormal(0, 1.5, len(y)))
-    for view in model.model_.ensemble.views:  # as a share of the prior's variance, which is now learnt
+    model = make(relevance=False, random_state=0).fit(X, y, np.random.default_rng(0).lognormal(0, 1.5, len(y)))
+    for view in model.model_.ensemble.views:
         assert (view.var * view.prior_precision(model.prior_var)).max() < 10 / model.prior_var
     assert scores(model)[0] < 3.7
 

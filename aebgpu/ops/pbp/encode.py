@@ -33,7 +33,7 @@ def encoded(x: Tensor, encoding: Encoding, dtype: torch.dtype = torch.float32) -
     plain = soft_clip(z, encoding.limit)
     if whitened := encoding.whitener.shape[0]:
         decorrelated = plain[:, :whitened] @ encoding.whitener.to(dtype)
-        plain = torch.cat([soft_clip(decorrelated, encoding.limit), plain[:, whitened:]], 1)
+        plain = torch.cat([soft_clip(decorrelated, encoding.limit[:whitened]), plain[:, whitened:]], 1)
     if not encoding.ranked:
         return plain
     return torch.cat([plain, *_ranks_and_tents(z[:, : encoding.ranked], encoding)], 1)
@@ -49,9 +49,9 @@ def standardised(x: Tensor, encoding: Encoding) -> Tensor:
     return ((value - encoding.shift) * encoding.factor).clamp(-MAX_INPUT, MAX_INPUT)
 
 
-def soft_clip(z: Tensor, limit: float) -> Tensor:
+def soft_clip(z: Tensor, limit: Tensor) -> Tensor:
     """z within ±limit. Beyond, the excess e counts as e / (1 + |e| / limit)."""
-    inside = z.clamp(-limit, limit)
+    inside = z.minimum(limit).maximum(-limit)
     excess = z - inside
     return inside + excess / (1 + excess.abs() / limit)
 

@@ -19,7 +19,9 @@ from aebgpu.pbp.records import ON_HOST
 
 MAX_WHITENED = 2048
 """Whitening takes time cubic in the number of features. Wider data are only standardised."""
-_LINEAR_RANGE = 2.5  # in standard deviations of the bulk
+# In standard deviations of the bulk.
+_LIGHT_TAIL = 4.5
+_HEAVY_REACH = 2.5
 _FLAG_HEIGHT = 2.5
 _MOST_GAIN = 16.0
 _MOST_RANKS = 128
@@ -47,6 +49,8 @@ class _Plain(NamedTuple):
     level: float
     shift: float
     factor: float
+    reach: float = _LIGHT_TAIL
+    """In standard deviations: how far it is linear."""
 
 
 @dataclass(frozen=True)
@@ -99,7 +103,7 @@ class Scaling:
         source, level, shift, factor = self.encoding[:4]
         is_scaled = level.isnan() & (factor > 0)
         reach = x.new_full(x.shape[1:], torch.inf, dtype=torch.float64)
-        reach[source[is_scaled]] = 2 * self.encoding.limit / factor[is_scaled]
+        reach[source[is_scaled]] = 2 * self.encoding.limit[is_scaled] / factor[is_scaled]
         centre = torch.zeros_like(reach).index_put_((source[is_scaled],), shift[is_scaled])
         return x.double().clamp(centre - reach, centre + reach)
 
@@ -140,7 +144,9 @@ def _plain_inputs(
             flags.append(_Plain(source, NUMBER, usual, height / span if span > 0 else 0))
         else:
             centre, bulk_std = _bulk(values)
-            smooth.append(_Plain(source, NUMBER, centre, style.scale / bulk_std))
+            furthest = max(values[-1] - centre, centre - values[0]) / bulk_std
+            reach = max(1.4 * furthest, _HEAVY_REACH) if furthest < _LIGHT_TAIL else _HEAVY_REACH
+            smooth.append(_Plain(source, NUMBER, centre, style.scale / bulk_std, reach))
         if has_gaps[source] or len(values) < features.shape[1] or style.expects_gaps:
             flags.append(_Plain(source, GAP, 0, height))
     return smooth, flags
@@ -179,16 +185,11 @@ def _standardised(features: np.ndarray, plain: _Plain, gap: float = np.nan) -> n
 
 
 def _encoding_of(plain: list[_Plain], style: Style) -> Encoding:
-    source, level, shift, factor = torch.tensor(plain, dtype=torch.float64).T.contiguous()
-    return plain_encoding(
-        source.long(), level, shift, factor, _LINEAR_RANGE * style.scale if style.robust else MAX_INPUT
-    )
-
-
-def plain_encoding(source: Tensor, level: Tensor, shift: Tensor, factor: Tensor, limit: float = MAX_INPUT) -> Encoding:
     """One without whitening or ramps."""
+    source, level, shift, factor, reach = torch.tensor(plain, dtype=torch.float64).T.contiguous()
+    limit = reach * style.scale if style.robust else torch.full_like(reach, MAX_INPUT)
     return Encoding(
-        source,
+        source.long(),
         level,
         shift,
         factor,
@@ -197,7 +198,7 @@ def plain_encoding(source: Tensor, level: Tensor, shift: Tensor, factor: Tensor,
         least_rank=torch.empty(0, dtype=torch.float32),
         tents=torch.empty(4, 0, dtype=torch.float32),
         tent_ends=torch.empty(0, dtype=torch.int64),
-        limit=limit,
+        limit=limit.float(),
     )
 
 

@@ -20,7 +20,7 @@ NODE_WEIGHTS /= NODE_WEIGHTS.sum()
 _START = np.array([0, 1, 0.5, 0, 0, 0, 0])
 _BOUNDS = [(-16, 16), (0, 4), (0.1, 3), (-3, 2), (-3, 3), (-1, 1), (0, 12)]
 _LEEWAY = 1.25  # between the predicted and the observed squared errors
-_OPTIMISM = 5.0  # in rows: the held-out ones also chose the epochs and the shares, and a scale from few is unsure
+_OPTIMISM = 2.7  # the held-out rows also chose the epochs and the shares, and a scale from few is unsure
 _NOISE_HEADROOM = 1.0  # in log noise, above the noisiest held-out row
 
 
@@ -131,7 +131,7 @@ def _calibrate(rows: _Rows, members: int) -> Calibration:
     unexplained = errors.total - np.exp(log_var) * rows.weight @ errors.var
     total_var = torch.tensor(unexplained / (rows.weight @ np.exp(offset + slope * rows.log_noise)))
 
-    inflation = 2 * np.log1p(_OPTIMISM / rows.weight.sum())
+    inflation = 2 * np.log1p(_OPTIMISM / rows.weight.sum() ** 0.7)
     values = Calibration(
         log_noise_offset=offset + inflation,
         log_noise_slope=slope,
@@ -160,7 +160,9 @@ def _errors(rows: _Rows, members: int) -> _Errors:
     common, seen = _shares(error, rows.y - rows.others_mean, rows.others_scatter, weight / predicted)
     remaining = common + (1 - common) / members
     scatter = rows.others_scatter * (1 - common) / seen
-    return _Errors(values * remaining**0.5, rows.var + scatter, rows.doubt, max(total * remaining, total - weight @ scatter))
+    return _Errors(
+        values * remaining**0.5, rows.var + scatter, rows.doubt, max(total * remaining, total - weight @ scatter)
+    )
 
 
 def _shares(

@@ -30,16 +30,6 @@ class Members(NamedTuple):
     var: Tensor
     noise: Tensor
 
-    def narrowed(self, factor: Tensor) -> "Members":
-        """With the variances times `factor` (rows, targets)."""
-        factor = factor[:, None]
-        return Members(self.centre, self.deviation * factor.sqrt(), self.var * factor, self.noise * factor)
-
-    def variances(self, shape: NoiseShape) -> tuple[Tensor, Tensor]:
-        """(rows, targets) in float64: the epistemic and the aleatoric one."""
-        epistemic = torch.addcmul(self.var.double(), self.deviation, self.deviation).mean(1)
-        return epistemic, self.noise.double().mean(1) * shape.total_var
-
 
 class Components(NamedTuple):
     """Gaussians (components, rows, targets) in standard units, before any censoring."""
@@ -58,6 +48,18 @@ class Components(NamedTuple):
     def log_density(self, z: Tensor) -> Tensor:
         logs = (self.shares / self.stds).log() - 0.5 * ((z - self.means) / self.stds).square()
         return logs.logsumexp(0) - 0.5 * math.log(2 * math.pi)
+
+    def variance_within(self, low: Tensor, high: Tensor) -> Tensor:
+        """Of the mixture once its mass beyond the bounds lies on them."""
+        start, end = (((bound - self.means) / self.stds).clamp(-12, 12) for bound in (low, high))
+        at_start, at_end = _normal_cdf(start), _normal_cdf(-end)
+        density_start, density_end = _normal_density(start), _normal_density(end)
+        first = start * at_start + end * at_end + density_start - density_end
+        inside = 1 - at_start - at_end + start * density_start - end * density_end
+        second = start.square() * at_start + end.square() * at_end + inside
+        means = torch.addcmul(self.means, self.stds, first)
+        between = (means - (self.shares * means).sum(0)).square()
+        return (self.shares * (between + self.stds.square() * (second - first.square()).clamp(min=0))).sum(0)
 
     def mirrored(self) -> "Components":
         return self._replace(means=-self.means)
@@ -128,6 +130,15 @@ class Support(NamedTuple):
         y = torch.addcmul(self.shift, z.double(), self.scale).clamp(self.raw_low, self.raw_high)
         return y.round() if self.is_whole else y
 
+    def variances(self, members: Members) -> tuple[Tensor, Tensor]:
+        """(rows, targets) in float64: the epistemic and the aleatoric one. Two bounds may not leave room for them."""
+        epistemic = torch.addcmul(members.var.double(), members.deviation, members.deviation).mean(1)
+        aleatoric = members.noise.double().mean(1) * self.noise.total_var
+        if not self.has_two_bounds:
+            return epistemic, aleatoric
+        kept = self.components(members).variance_within(self.low, self.high) / (epistemic + aleatoric)
+        return kept * epistemic, kept * aleatoric
+
     def components(self, members: Members, censored: bool = True) -> Components:
         """One for each member and each node of the noise."""
         centre = self.standard(members.centre)
@@ -189,6 +200,10 @@ def _normal_cdf(z: Tensor) -> Tensor:
     return 0.5 * (-math.sqrt(0.5) * z).erfc()
 
 
+def _normal_density(z: Tensor) -> Tensor:
+    return (-0.5 * z.square()).exp() / math.sqrt(2 * math.pi)
+
+
 def _rectified_mean(alpha: Tensor) -> Tensor:
     """E max(N(α, 1), 0)"""
-    return (alpha * _normal_cdf(alpha) + (-0.5 * alpha.square()).exp() / math.sqrt(2 * math.pi)).clamp(min=1e-30)
+    return (alpha * _normal_cdf(alpha) + _normal_density(alpha)).clamp(min=1e-30)

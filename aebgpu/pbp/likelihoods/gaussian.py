@@ -26,7 +26,7 @@ TARGETS = "auto", "real", "positive", "count", "share"
 _FREEDOM = 4  # of the Student's t that scores held-out rows, so that no one row decides when to stop
 _CLEARANCE = 0.002  # of the mean from a bound, in standard deviations of the noise
 _DOUBTFUL_CLEARANCE = 0.2  # and in those of the doubt
-_LIFTS = 0.01 * np.sinh(np.linspace(-12, 12, 49))
+_LIFTS = 1e-3 * np.sinh(np.linspace(-22, 22, 111))
 _LEAST_EXPLAINED = 0.9  # of the training rows' squared errors, by the predicted variance
 _TOTAL_LEEWAY = 0.015  # of a bounded target's total
 _MOST_SURPRISE = 16.0
@@ -171,11 +171,11 @@ class Regression(Likelihood):
         lift = np.array(
             [np.interp(goal, each, _LIFTS) for goal, each in zip(goals, np.transpose(surpluses), strict=True)]
         )
-        least = self.support.noise.total_var * self.shift.new_tensor((_LEAST_EXPLAINED * squares - epistemic) / aleatoric)
-        calibration = self.calibration.with_total_var(least, torch.full_like(least, torch.inf))
-        return dataclasses.replace(
-            self, calibration=calibration._replace(lift=self.shift.new_tensor(lift))
+        least = self.support.noise.total_var * self.shift.new_tensor(
+            (_LEAST_EXPLAINED * squares - epistemic) / aleatoric
         )
+        calibration = self.calibration.with_total_var(least, torch.full_like(least, torch.inf))
+        return dataclasses.replace(self, calibration=calibration._replace(lift=self.shift.new_tensor(lift)))
 
     def adapted(self, outputs: Outputs, targets: Tensor, rates: Tensor) -> Self:
         """The noise answers for its share of each row's squared error."""
@@ -191,7 +191,7 @@ class Regression(Likelihood):
 
     def mean_and_std(self, outputs: Outputs) -> tuple[Tensor, Tensor]:
         members = self._members(outputs)
-        epistemic, aleatoric = members.variances(self.support.noise)
+        epistemic, aleatoric = self.support.variances(members)
         return members.centre, (epistemic + aleatoric).sqrt() * self.scale
 
     def distribution(self, forward: Forward, rows: int, form: Form) -> Mixture:
@@ -210,7 +210,7 @@ class Regression(Likelihood):
 
     def moments(self, outputs: Outputs) -> tuple[Tensor, Tensor]:
         members = self._members(outputs)
-        return members.centre, members.variances(self.support.noise)[0] * self.scale.square()
+        return members.centre, self.support.variances(members)[0] * self.scale.square()
 
     def exported(self, outputs: Outputs, level: float) -> dict[str, Tensor]:
         mean, std = self.mean_and_std(outputs)
@@ -281,16 +281,12 @@ class Regression(Likelihood):
         deviation = model_std * (outputs.mean[..., : self.located] - self._centre(outputs))
         var = torch.addcmul(outputs.doubt, outputs.var[..., : self.located], model_std.square())
         centre = self._bounded(outputs, noise, self.calibration.lift)
-        members = Members(self._raw(centre), *(each.transpose(0, 1) for each in (deviation, var, noise.float())))
-        if not self.support.has_two_bounds:
-            return members
-        most = (centre - self.support.low) * (self.support.high - centre)  # the variance of a share with this mean
-        return members.narrowed((most / sum(members.variances(self.support.noise))).clamp(max=1).float())
+        return Members(self._raw(centre), *(each.transpose(0, 1) for each in (deviation, var, noise.float())))
 
     def _standard_moments(self, outputs: Outputs) -> tuple[Tensor, Tensor, Tensor]:
         """The mean, and the epistemic and aleatoric variances."""
         members = self._members(outputs)
-        return self.support.standard(members.centre), *members.variances(self.support.noise)
+        return self.support.standard(members.centre), *self.support.variances(members)
 
     def _raw(self, standard: Tensor) -> Tensor:
         return torch.addcmul(self.shift, standard, self._varying_scale)

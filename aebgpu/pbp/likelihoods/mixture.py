@@ -140,9 +140,9 @@ class Mixture:
         """(2, rows, targets): the epistemic and the aleatoric ones."""
         centre = self._members.centre
         variances = centre.new_empty(2, *centre.shape)
-        for rows in arrays.blocks(len(centre), self._members.var[0].numel(), centre.device):
+        for rows in arrays.blocks(len(centre), 8 * self._members.var[0].numel(), centre.device):
             members = Members(*(each[rows] for each in self._members))
-            variances[:, rows] = torch.stack(members.variances(self._support.noise))
+            variances[:, rows] = torch.stack(self._support.variances(members))
         return variances
 
     def _log_density(self, y: Tensor, mixed: Components) -> Tensor:
@@ -165,7 +165,10 @@ class Mixture:
     def _cdf(self, y: Tensor, mixed: Components) -> Tensor:
         support = self._support
         below = mixed.cdf(support.standard(y.floor() + 0.5 if support.is_whole else y))
-        return torch.where(y < support.raw_low, 0, torch.where(y >= support.raw_high, 1, below))
+        return self._bounded(y, below)
+
+    def _bounded(self, y: Tensor, below: Tensor) -> Tensor:
+        return torch.where(y < self._support.raw_low, 0, torch.where(y >= self._support.raw_high, 1, below))
 
     def _crps(self, y: Tensor, mixed: Components) -> Tensor:
         """The midpoint rule, on cells that widen away from the bulk and have an edge at y. A count's are whole."""
@@ -177,7 +180,8 @@ class Mixture:
         edges = self._support.raw(centre + width * torch.lerp(first, last, steps).sinh())
         edges = torch.cat([edges, y[None]]).sort(0).values
         middles = (edges[1:] + edges[:-1]) / 2
-        return ((self._cdf(middles, mixed) - (middles > y).double()).square() * edges.diff(dim=0)).sum(0)
+        below = self._bounded(middles, mixed.cdf(self._support.standard(middles)))
+        return ((below - (middles > y).double()).square() * edges.diff(dim=0)).sum(0)
 
     def _read(self, y: Any) -> Tensor:
         y = arrays.as_array(y, "y", (1, 2))

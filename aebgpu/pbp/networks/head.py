@@ -102,11 +102,15 @@ class Posterior:
             prior = posterior.prior
             mean = posterior.mean
             determined = 1 - posterior.root.square().sum(1) / prior
-            ratio = (self.band.bincount(mean.square().mean(1) / prior) + _BAND_INERTIA) / (self.band.bincount(determined) + _BAND_INERTIA)
+            ratio = (self.band.bincount(mean.square().mean(1) / prior) + _BAND_INERTIA) / (
+                self.band.bincount(determined) + _BAND_INERTIA
+            )
             total = self.band.bincount(prior)
             ratio = (ratio * total).clamp(*(level * bound for bound in _PRIOR_RANGE)) / total
             residual = (square - (mean * (2 * moment - gram @ mean)).sum(0)).mean().item()
-            noise = (max(residual, 0) + _NOISE_INERTIA * posterior.noise) / (max(rows - determined.sum().item(), 0) + _NOISE_INERTIA)
+            noise = (max(residual, 0) + _NOISE_INERTIA * posterior.noise) / (
+                max(rows - determined.sum().item(), 0) + _NOISE_INERTIA
+            )
             posterior = Posterior.given(evidence, prior * ratio[self.band], self.band, max(noise, _LEAST_NOISE * level))
         return posterior
 
@@ -194,8 +198,8 @@ class Head:
         """For rows that are new to it: a variance of its own, and its signed disagreement with the views.
 
         With the excess e of `var` over the familiar variance, they are 3 e, and the `difference` of the means times
-        √(e / (e + familiar + noise)). The 3 makes up for the variance that finitely many features lack.
+        e / (e + familiar + noise). The 3 makes up for the variance that finitely many features lack.
         """
         excess = (var - self.familiar).clamp(min=0)
         novelty = excess / (excess + (self.familiar + self.posterior.noise))
-        return _EXCESS_FACTOR * excess, difference * (novelty + 1e-30).sqrt()
+        return _EXCESS_FACTOR * excess, difference * novelty

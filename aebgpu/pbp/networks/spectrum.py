@@ -41,8 +41,6 @@ def blind(inputs: int, random: np.random.Generator) -> Spectrum:
     return _spectrum(np.r_[-1.5, -0.3, -1.5, _prior_logs(inputs)[3:] - 0.5], 1.0, random)
 
 
-
-
 def _prior_logs(inputs: int) -> np.ndarray:
     return np.r_[0, -2, -3, np.full(inputs, -0.5 * np.log(inputs) - 0.3)]
 

@@ -84,7 +84,9 @@ def to_model(fields: Fields) -> Model:
     ensemble = _to_ensemble(fields["views"], fields["head"], likelihood)
     mass = Mass(**_attributes(fields["mass"], _MASS))
     watch = Watch(**_attributes(fields["watch"], _WATCH))
-    model = Model(columns, scaling, ensemble, likelihood, fields["seed"], fields["turns"], mass, watch, fields["ignorance"])
+    model = Model(
+        columns, scaling, ensemble, likelihood, fields["seed"], fields["turns"], mass, watch, fields["ignorance"]
+    )
     _check_encoding(encoding, len(columns.levels))
     for view in ensemble.views:
         _check_view(view, model)
@@ -147,6 +149,7 @@ def _check_encoding(encoding: Encoding, features: int) -> None:
         torch.float32,
         whitener=(encoding.whitener, whitened, whitened),
         segments=(encoding.segments, encoding.ranked, 3, SEGMENTS),
+        limit=(encoding.limit, plain),
         least_rank=(encoding.least_rank, encoding.ranked),
         tents=(encoding.tents, 4, encoding.tent_ends[-1:].sum()),
     )

@@ -94,7 +94,7 @@ def _inputs(old: Fields, description: Fields, scale: float) -> Fields:
             "least_rank": torch.empty(0, dtype=torch.float32),
             "tents": torch.empty(4, 0, dtype=torch.float32),
             "tent_ends": torch.empty(0, dtype=torch.int64),
-            "limit": 1e6,
+            "limit": torch.full((width,), 1e6, dtype=torch.float32),
         },
         "scaling": {
             "variance": (scale**2 * (old["scaling.x_factor"] > 0)).float(),
@@ -155,7 +155,16 @@ def _regression(old: Fields, header: Fields) -> Fields:
         "low": zeros - math.inf,
         "high": zeros + math.inf,
         "calibration": torch.stack(
-            [zeros, zeros + 1, zeros + math.inf, old["posterior.tail"], zeros, zeros + 1, old["posterior.spread"], zeros]
+            [
+                zeros,
+                zeros + 1,
+                zeros + math.inf,
+                old["posterior.tail"],
+                zeros,
+                zeros + 1,
+                old["posterior.spread"],
+                zeros,
+            ]
         ),
         "seen": _moments(old["seen.weight"], old["seen.y_mean"], old["seen.y_scatter"]),
     }

@@ -223,7 +223,9 @@ class Cohort:
         state.losses[epoch] = loss.nan_to_num(torch.inf, torch.inf)
         if not (is_running := self._is_running(epoch)).all():
             state.losses[epoch].masked_fill_(upload(torch.from_numpy(~is_running), loss.device), torch.inf)
-        improved = stopping.is_worth_keeping(state.losses[epoch], state.losses.amin(0))[:, None].expand(-1, self._members)
+        improved = stopping.is_worth_keeping(state.losses[epoch], state.losses.amin(0))[:, None].expand(
+            -1, self._members
+        )
         for best, candidate in zip(state.best[1:], state.candidate[1:], strict=True):
             _replace_where(improved.reshape(-1, 1), best, candidate)
 

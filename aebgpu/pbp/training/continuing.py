@@ -86,7 +86,9 @@ def rescaled(model: Model, settings: Settings) -> Model:
     elif not is_young:
         views = tuple(view.converted(inputs, outputs, settings.prior_var) for view in views)
     model = dataclasses.replace(model, scaling=scaling, likelihood=likelihood)
-    head = model.ensemble.head and _converted_head(model, model.ensemble.head, inputs, outputs, is_young or was_constant)
+    head = model.ensemble.head and _converted_head(
+        model, model.ensemble.head, inputs, outputs, is_young or was_constant
+    )
     watch = model.watch._replace(tuned_at=0.0)
     if outputs is not None:
         factor = outputs.ratio.square().mean().item()
@@ -115,7 +117,9 @@ def _converted_head(model: Model, head: Head, inputs: Affine, outputs: Affine | 
     if outputs is None:
         return Head.of(features, posterior, head.familiar)
     factor = 1.0 if is_young else outputs.ratio.square().mean().item()
-    posterior = Posterior.given(posterior.evidence.converted(outputs), posterior.prior * factor, posterior.band, posterior.noise * factor)
+    posterior = Posterior.given(
+        posterior.evidence.converted(outputs), posterior.prior * factor, posterior.band, posterior.noise * factor
+    )
     return Head.of(features, posterior, head.familiar * factor)
 
 

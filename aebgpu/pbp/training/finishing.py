@@ -50,7 +50,9 @@ def finish(model: Model, feed: Feed, ranks: Ranks, with_head: bool, thorough: bo
     model = _with_shares(model, shares, units)
     others = _others(model.ensemble, held, model.likelihood.located)
     with serial_blas(), serial_torch():
-        own = _member(sources, shares, fitted is not None, model.likelihood.located)._replace(doubt=_doubt(model.ensemble, sources, shares))
+        own = _member(sources, shares, fitted is not None, model.likelihood.located)._replace(
+            doubt=_doubt(model.ensemble, sources, shares)
+        )
         held_out = HeldOut(own, *others, len(held.fold_sizes), targets, weight)
         likelihood = model.likelihood.calibrated(held_out)
         model = dataclasses.replace(
@@ -114,7 +116,9 @@ def _doubt(ensemble: Ensemble, sources: list[Outputs], shares: Tensor) -> Tensor
     return own_doubt + dispute.square()
 
 
-def _best_shares(sources: list[Outputs], has_head: bool, likelihood: Likelihood, targets: Tensor, weight: Tensor) -> Tensor:
+def _best_shares(
+    sources: list[Outputs], has_head: bool, likelihood: Likelihood, targets: Tensor, weight: Tensor
+) -> Tensor:
     """Those with the lowest held-out loss, under a Dirichlet prior. The best one is never left out."""
     if len(sources) == 1:
         return torch.ones(1, dtype=torch.float32)
@@ -123,7 +127,9 @@ def _best_shares(sources: list[Outputs], has_head: bool, likelihood: Likelihood,
     @torch.enable_grad()
     def loss(logits: np.ndarray) -> tuple[float, np.ndarray]:
         leaf = torch.tensor(logits, dtype=torch.float32, requires_grad=True)
-        held_out = likelihood.loss(_member(sources, leaf.softmax(0), has_head, likelihood.located), targets[None], (weight / rows)[None])[0]
+        held_out = likelihood.loss(
+            _member(sources, leaf.softmax(0), has_head, likelihood.located), targets[None], (weight / rows)[None]
+        )[0]
         value = (rows * held_out - _EVEN_PULL * leaf.log_softmax(0).mean()) / rows.sqrt()
         return value.item(), torch.autograd.grad(value, leaf)[0].double().nan_to_num().numpy()
 

@@ -19,7 +19,7 @@ from aebgpu.pbp.training.ranks import Ranks
 from aebgpu.pbp.training.settings import Settings
 
 # Until the means fit roughly, the noise's outputs would explain their errors away.
-_NOISE_WARMUP_EPOCHS = 6
+_NOISE_WARMUP_EPOCHS = 12
 _NOISE_WARMUP_ROWS = 1000
 
 
@@ -104,11 +104,14 @@ class Training:
         return np.stack([cohort.state.epochs_run.numpy() for cohort in self.cohorts.values()])
 
     def _run_epoch(self, epoch: int, cohorts: list[Cohort]) -> None:
-        model, _, _, epochs, streaming = self.jobs[0]
+        model, _, settings, epochs, streaming = self.jobs[0]
         turn = model.turns + epoch
-        noise_learns = (
-            model.mass.rows >= _NOISE_WARMUP_ROWS if streaming else turn >= min(_NOISE_WARMUP_EPOCHS, 0.3 * epochs)
-        )
+        if streaming:
+            noise_learns = model.mass.rows >= _NOISE_WARMUP_ROWS
+        else:  # a view that may stop early needs its noise sooner
+            noise_learns = turn >= min(
+                _NOISE_WARMUP_EPOCHS if settings.n_epochs else _NOISE_WARMUP_EPOCHS / 2, 0.3 * epochs
+            )
         last = self.feeds[0].chunk_count - 1
 
         def work(cohort: Cohort, position: int, chunks: list[Chunk]) -> None:

@@ -44,6 +44,7 @@ _BYTES_A_WEIGHT = 56
 _BYTES_A_REFINED_WEIGHT = 120
 _SAMPLE_NUMBERS = 2**21
 _SAMPLE_ROWS = 64, 16_384
+_MOST_WILD = 5  # on each side; more extreme targets than that are a tail
 _FIRST_STD = 0.4
 _HIDDEN_STD = 1.35  # keeps the signal's size from layer to layer
 _LAST_STD = 1.2
@@ -106,7 +107,17 @@ def start(given: Given, seed: int, ranks: Ranks) -> tuple[Model, Data]:
         for shape, design in zip(shapes, designs, strict=True)
     ]
     ensemble = Ensemble(tuple(views), (1 / len(views),) * len(views))
-    return Model(columns, scaling, ensemble, likelihood, seed, 0, mass, Watch(), torch.zeros(2, len(columns.levels), dtype=torch.float32)).to(device), data
+    return Model(
+        columns,
+        scaling,
+        ensemble,
+        likelihood,
+        seed,
+        0,
+        mass,
+        Watch(),
+        torch.zeros(2, len(columns.levels), dtype=torch.float32),
+    ).to(device), data
 
 
 def training_data(given: Given, columns: Columns, table: Table, ranks: Ranks) -> tuple[Data, Mass]:
@@ -162,12 +173,23 @@ def with_crossed_tallies(
 
 
 def target_moments(data: Data, ranks: Ranks) -> Moments:
+    """The mean and the scatter are within a fence, so that a wild value does not set the scale of all the others."""
+    fence = _fence(arrays.take(data.y, slice(0, len(data), len(data) // 100_000 + 1)).double())
+
     def own(rows: slice) -> Moments:
+        y = arrays.take(data.y, rows).double()
         weight = None if data.weight is None else arrays.take(data.weight, rows)
-        return Moments.of(arrays.take(data.y, rows), weight)
+        return dataclasses.replace(Moments.of(y.clamp(*fence), weight), low=y.amin(0), high=y.amax(0))
 
     moments = functools.reduce(Moments.merge, map(own, arrays.blocks(*data.y.shape)))
     return functools.reduce(Moments.merge, ranks.gather(moments))
+
+
+def _fence(y: Tensor) -> Tensor:
+    trimmed = min((len(y) + 80) // 100, _MOST_WILD)
+    low, high = y.sort(0).values[[trimmed, -1 - trimmed]]
+    reach = torch.where((high > low) & (trimmed > 0), 2 * (high - low), torch.inf)
+    return torch.stack([low - reach, high + reach])
 
 
 def feature_moments(

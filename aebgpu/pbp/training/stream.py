@@ -133,6 +133,8 @@ def _head_learnt(model: Model, head: Head, data: Data, ranks: Ranks) -> Model:
     blocks = arrays.blocks(len(data), max(len(head.matrix), model.scaling.encoding.width))
     new = Evidence.total(Evidence.of(*read(rows)) for rows in blocks)
     evidence = Evidence.total([posterior.evidence, *ranks.gather(new)])
-    posterior = posterior.tuned(evidence, rounds=0 if evidence.rows < _LEAST_MEMORY or model.likelihood.is_degenerate else 3)
+    posterior = posterior.tuned(
+        evidence, rounds=0 if evidence.rows < _LEAST_MEMORY or model.likelihood.is_degenerate else 3
+    )
     model = dataclasses.replace(model, watch=model.watch._replace(tuned_at=evidence.rows))
     return model.with_ensemble(head=Head.of(head.features, posterior, head.familiar))
