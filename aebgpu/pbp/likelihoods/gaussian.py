@@ -14,7 +14,7 @@ from aebgpu.kernels.constants import MAX_ERROR, MAX_INPUT, MAX_LOG_NOISE
 from aebgpu.kernels.stack import GAUSSIAN, HETEROSCEDASTIC, LikelihoodKind
 from aebgpu.pbp.inputs.arrays import CPU, Form
 from aebgpu.pbp.inputs.moments import Moments
-from aebgpu.pbp.likelihoods.base import Forward, HeldOut, Likelihood, Sweep, collect, pooled
+from aebgpu.pbp.likelihoods.base import Forward, HeldOut, Likelihood, Sweep, collect
 from aebgpu.pbp.likelihoods.calibration import Calibration, fit_calibration
 from aebgpu.pbp.likelihoods.components import Members, Support
 from aebgpu.pbp.likelihoods.mixture import Mixture

@@ -10,8 +10,8 @@ import torch
 from aebgpu.ops.pbp.order import scramble
 from aebgpu.pbp.inputs import arrays
 from aebgpu.pbp.inputs.categories import spelling
-from aebgpu.pbp.inputs.frames import coded
 from aebgpu.pbp.inputs.columns import Columns
+from aebgpu.pbp.inputs.frames import coded
 from aebgpu.pbp.inputs.kinds import Date
 from aebgpu.pbp.training.data import Data
 
