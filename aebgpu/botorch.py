@@ -26,6 +26,8 @@ except ModuleNotFoundError as error:
 
 __all__ = ["PBPModel"]
 
+_MANY_ROWS = 1000  # with which the networks outweigh the head, and the ramps' kinks cost an optimiser many more steps
+
 
 class PBPModel(Model):
     """A surrogate with a joint Gaussian posterior that is differentiable in the candidates. It is fitted when made.
@@ -39,8 +41,8 @@ class PBPModel(Model):
     train_Y : Tensor of shape (n, m)
         Neither needs to be normalised.
     **parameters
-        Of `PBPRegressor`, except `target`, which is "real". `ramps` is False unless given, since their kinks cost an
-        optimiser many times more steps. Without a `random_state`, torch's generator gives one.
+        Of `PBPRegressor`, except `target`, which is "real". From 1,000 rows on, `ramps` is False unless given.
+        Without a `random_state`, torch's generator gives one.
 
     Attributes
     ----------
@@ -69,7 +71,8 @@ class PBPModel(Model):
             raise ValueError("PBPModel has real targets and learns their noise. Leave out target and train_Yvar.")
         if parameters.get("random_state") is None:
             parameters["random_state"] = int(torch.randint(2**31 - 1, ()))
-        estimator = PBPRegressor(target="real", **{"ramps": False, **parameters})
+        parameters.setdefault("ramps", len(train_X) < _MANY_ROWS)
+        estimator = PBPRegressor(target="real", **parameters)
         self._adopt(fit_many(estimator, [(train_X, y) for y in train_Y.unbind(1)]))
 
     @property

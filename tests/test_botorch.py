@@ -71,7 +71,7 @@ def test_the_marginals_are_the_estimators(model, shape, dtype):
             assert_close(found[..., index].flatten(), expected, rtol=1e-3, atol=1e-5)
 
 
-@pytest.mark.parametrize("parameters", [{}, {"head": False}, {"ramps": True}], ids=str)
+@pytest.mark.parametrize("parameters", [{}, {"head": False}, {"ramps": False}], ids=str)
 def test_the_correlations_are_those_of_drawn_functions(data, parameters):
     model = PBPModel(data[0], data[1][:, :1], **parameters)
     X = torch.cat([points(3), 2 * points(3)])
@@ -90,7 +90,7 @@ def test_repeated_candidates_move_together_and_batches_stand_alone(model):
     assert_close(posterior.distribution.covariance_matrix[1], model.posterior(X[1]).distribution.covariance_matrix)
 
 
-@pytest.mark.parametrize("parameters", [{}, {"head": False}, {"ramps": True}], ids=str)
+@pytest.mark.parametrize("parameters", [{}, {"head": False}, {"ramps": False}], ids=str)
 def test_the_gradients_are_exact(data, parameters):
     model = PBPModel(data[0], data[1][:, :1], **parameters)
 
@@ -157,6 +157,14 @@ def test_hypervolume_and_thompson_sampling_prefer_the_ridge(model, data, monkeyp
     many = points(600)  # more than the covariance's factor has terms
     chosen = MaxPosteriorSampling(model.subset_output([0]))(many, num_samples=5)
     assert hills(chosen)[:, 0].min() > 4.7
+
+
+@pytest.mark.xfail(strict=True, reason="the regressor takes a lone far target for a placeholder")
+def test_one_point_far_above_the_others_is_kept():
+    X = points(30)
+    Y = X[:, :1].clone()
+    Y[0] = 30
+    assert PBPModel(X, Y).estimators[0].model_.mass.rows == 30
 
 
 def test_conditioning_gives_a_new_model_that_is_surer_there(model):

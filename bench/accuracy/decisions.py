@@ -1,7 +1,6 @@
 """Acting on uncertainty: optimisation, active learning and a bandit, beside a Gaussian process and simpler choices."""
 
 import argparse
-import functools
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,11 +8,10 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from aebgpu import datasets
-from aebgpu.botorch import PBPModel
 from aebgpu.cli.arguments import positive
 from bench.accuracy import active_learning, bandit, optimisation
 from bench.accuracy.splits import mean_and_error
-from bench.accuracy.surrogates import GP, PBP, Surrogate, gaussian_process
+from bench.accuracy.surrogates import GP, PBP, SURROGATES
 from bench.report import Cell, Table
 
 MOST_REGRET = {"Branin": 0.005, "Hartmann-6": 0.02}
@@ -96,10 +94,9 @@ def _active_learning(options: argparse.Namespace) -> Table:
     counts = range(10, 21 if options.quick else 61, 5)
     seeds = _seeds(options, 20)
     splits = [datasets.load("concrete", seed % datasets.N_SPLITS["concrete"], options.folder) for seed in seeds]
-    surrogates: dict[str, Surrogate] = {PBP: functools.partial(PBPModel, ramps=True), GP: gaussian_process}
     curves = dict[str, np.ndarray]()
     rows: list[dict[str, Cell]] = []
-    for name, surrogate in surrogates.items():
+    for name, surrogate in SURROGATES.items():
         by_variance, at_random = (
             np.stack([active_learning.errors(surrogate, splits[seed], counts, is_active, seed) for seed in seeds])
             for is_active in (True, False)
