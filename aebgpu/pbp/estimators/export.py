@@ -19,13 +19,14 @@ try:
     import onnx
     from onnx import TensorProto, helper, numpy_helper
 
-    from aebgpu.pbp.estimators.tracing import OPSET, ROWS, traced
+    from aebgpu.pbp.estimators.tracing import OPSET, RESULT, traced
 except ModuleNotFoundError as error:
     raise ImportError(f"Exporting needs {error.name}. Install it with: pip install 'aebgpu[onnx]'") from error
 
 _IR_VERSION = 9  # the oldest that has the opset
 _INSIDE = "aebgpu/"  # begins every name but those of the inputs and the outputs
 _MATRIX = "X"
+_ROWS = "rows"
 _BLOCK_ROWS = 256
 _UNITS = {Date: "days since 1970-01-01 UTC", Duration: "seconds", TimeOfDay: "share of the day"}
 
@@ -39,12 +40,11 @@ def export(model: Model, path: str | os.PathLike[str], level: float = 0.9) -> No
 
 
 def _assembled(model: Model, level: float) -> onnx.ModelProto:
-    forward = traced(model, level)
-    graph = _Graph(forward)
+    graph = _Graph(traced(model, level))
     columns = model.columns
     typed = columns.typed or tuple(map(Number, columns.names))
     if columns.named or not columns.all_numbers:
-        input_of = _input_names(columns, reserved={output.name for output in forward.output})
+        input_of = _input_names(columns, reserved={output.name for output in graph.outputs})
         own = graph.read_columns({input_of[column.name]: column for column in columns.used})
     else:
         input_of = dict.fromkeys(columns.names, _MATRIX)
@@ -90,13 +90,14 @@ class _Graph:
     """What surrounds the forward pass. The `read` methods do what `Columns.read` does, and name their result."""
 
     def __init__(self, forward: onnx.GraphProto) -> None:
+        self.outputs = [helper.make_value_info(each.name.removeprefix(RESULT), each.type) for each in forward.output]
         self._forward = forward
         self._inputs = list[onnx.ValueInfoProto]()
         self._nodes = list[onnx.NodeProto]()
         self._constants = list[TensorProto]()
 
     def read_matrix(self, columns: Columns) -> str:
-        self._inputs.append(helper.make_tensor_value_info(_MATRIX, TensorProto.DOUBLE, [ROWS, columns.count]))
+        self._inputs.append(helper.make_tensor_value_info(_MATRIX, TensorProto.DOUBLE, [_ROWS, columns.count]))
         used = columns.read(np.arange(columns.count)[None])[0]
         return self._node("Gather", _MATRIX, self._constant(used), axis=1)
 
@@ -104,26 +105,25 @@ class _Graph:
         own = []
         for name, column in by_input.items():
             dtype = TensorProto.STRING if isinstance(column, Category) else TensorProto.DOUBLE
-            self._inputs.append(helper.make_tensor_value_info(name, dtype, [ROWS]))
+            self._inputs.append(helper.make_tensor_value_info(name, dtype, [_ROWS]))
             own.append(self._places(name, column) if isinstance(column, Category) else name)
         axis = self._constant([1])
         return self._node("Concat", *(self._node("Unsqueeze", each, axis) for each in own), axis=1)
 
     def finished(self, own: str) -> onnx.GraphProto:
         """The forward pass runs on a block of rows at a time, so that its memory does not grow with them."""
-        outputs = [helper.make_value_info(output.name, output.type) for output in self._forward.output]
         _tuck_in(self._forward)
         rows = self._node("Shape", own, end=1)
-        by_block = [f"{_INSIDE}blocks/{output.name}" for output in outputs]
+        by_block = [f"{_INSIDE}blocks/{output.name}" for output in self.outputs]
         blocks = self._blocks(own, rows)
         self._nodes.append(helper.make_node("Scan", [blocks], by_block, body=self._forward, num_scan_inputs=1))
 
-        for output, parts in zip(outputs, by_block, strict=True):
+        for output, parts in zip(self.outputs, by_block, strict=True):
             row_shape = [dim.dim_value for dim in output.type.tensor_type.shape.dim[1:]]
             joined = self._node("Reshape", parts, self._constant([-1, *row_shape]))
             self._nodes.append(helper.make_node("Slice", [joined, self._constant([0]), rows], [output.name]))
-            output.type.tensor_type.shape.dim[0].dim_param = ROWS
-        return helper.make_graph(self._nodes, "aebgpu", self._inputs, outputs, self._constants)
+            output.type.tensor_type.shape.dim[0].dim_param = _ROWS
+        return helper.make_graph(self._nodes, "aebgpu", self._inputs, self.outputs, self._constants)
 
     def _blocks(self, own: str, rows: str) -> str:
         """(blocks, rows of one, columns): at least one block, all of one size, filled up with rows of gaps."""

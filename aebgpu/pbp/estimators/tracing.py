@@ -22,7 +22,8 @@ from aebgpu.pbp.records import map_tensors
 
 OPSET = op.version
 """The first with RegexFullMatch."""
-ROWS = "rows"
+RESULT = "result/"
+"""Begins each output's name, since torch may call one of its own values "mean"."""
 _SHRINKING: list[Any] = [  # a server's time to start grows with the number of nodes
     optimizer.fold_constants,
     optimizer.remove_unused_nodes,
@@ -40,8 +41,8 @@ def traced(model: Model, level: float) -> onnx.GraphProto:
     with torch.no_grad(), _quiet():
         names = list(forward(example))  # this also fills the caches that depend on the tensors' values
         program = torch.onnx.export(
-            torch.export.export(forward, (example,), dynamic_shapes=[{0: torch.export.Dim(ROWS)}], strict=False),
-            output_names=names,
+            torch.export.export(forward, (example,), dynamic_shapes=[{0: torch.export.Dim.DYNAMIC}], strict=False),
+            output_names=[RESULT + name for name in names],
             opset_version=OPSET,
             custom_translation_table={torch.ops.aten.erfc.default: _erfc},
             optimize=False,  # its rewrites take any small constant for zero
