@@ -24,7 +24,7 @@ _LIGHT_TAIL = 4.5
 _HEAVY_REACH = 2.5
 _FLAG_HEIGHT = 2.5
 _MOST_GAIN = 16.0
-_MOST_RANKS = 128
+_TENTS_A_RANK = 4  # of the budget
 _COARSE_TENTS = 3
 
 
@@ -81,7 +81,7 @@ class Scaling:
             inputs = encode(sample, encoding)[0][:, :whitened].double() / style.scale
             encoding = encoding._replace(whitener=_whitener(inputs, rows))
         if style.most_tents and smooth:
-            encoding = _with_ramps(encoding, features, smooth[:_MOST_RANKS], style)
+            encoding = _with_ramps(encoding, features, smooth[: style.most_tents // _TENTS_A_RANK], style)
         variance = encode(sample, encoding)[0].var(0, correction=0)
         return cls(encoding, variance, _groups(encoding, variance), style.scale, rows, seen)
 

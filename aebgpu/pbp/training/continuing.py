@@ -53,7 +53,7 @@ def continued(model: Model, given: Given, ranks: Ranks) -> tuple[Model, Data]:
         model = dataclasses.replace(model, columns=map_tensors(columns, lambda tensor: tensor.to(model.device)))
     model = model.to(device)
 
-    is_settled = recipe.style(settings, young=True).robust and model.scaling.rows >= SETTLED_ROWS
+    is_settled = recipe.style(settings, model.mass.rows, young=True).robust and model.scaling.rows >= SETTLED_ROWS
     seen = feature_moments(data, model.columns, device, ranks, model.scaling if is_settled else None)
     likelihood = model.likelihood if given.streaming else model.likelihood.unseeing()
     model = dataclasses.replace(
@@ -74,7 +74,7 @@ def rescaled(model: Model, settings: Settings) -> Model:
     """
     is_young = model.scaling.rows < SETTLED_ROWS
     was_constant = model.likelihood.is_degenerate
-    scaling = model.scaling.following(model.mass.rows, recipe.style(settings, young=True))
+    scaling = model.scaling.following(model.mass.rows, recipe.style(settings, model.mass.rows, young=True))
     likelihood, outputs = model.likelihood.rescaled()
     if is_young or was_constant:
         likelihood = likelihood.uncalibrated()

@@ -85,7 +85,7 @@ def start(given: Given, seed: int, ranks: Ranks) -> tuple[Model, Data]:
     seen = feature_moments(data, columns, device, ranks)
     sample, y = _sample(data, columns, ranks)
     outputs = likelihood.as_outputs(likelihood.targets(y)).double().numpy()[:, :8]
-    style = recipe.style(settings, young)
+    style = recipe.style(settings, mass.rows, young)
     scaling = Scaling.learn(sample, outputs - outputs.mean(0), seen, mass.rows, columns.levels, style)
 
     if young:  # it will follow the running moments, so it starts from them
