@@ -36,7 +36,10 @@ def main(arguments: list[str]) -> None:
     tables = benchmark.run(options)
     if tables:
         print(report.machine(options.device), *(table.markdown() for table in tables), sep="\n\n")
-        shown = [re.sub(r"^.*/", "", argument) for argument in arguments if argument != "--publish"]  # no local paths
+        print("", *(target.verdict() for table in tables for target in table.targets), sep="\n")
+        shown = [
+            re.sub(r"^.*/(?=.)", "", argument) for argument in arguments if argument != "--publish"
+        ]  # no local paths
         report.store(place, name, f"python -m bench {shlex.join(shown)}", options.device, tables)
     report.write_page(place, tuple(BENCHMARKS))
     print(f"\nThe results are in {place.results}, and their page is {place.page}.")

@@ -1,10 +1,12 @@
 """The one report: tables printed as Markdown, stored as JSON, and gathered on the benchmark page."""
 
+import itertools
 import json
+import math
 import os
 import platform
 import re
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, field
 from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
@@ -15,6 +17,7 @@ ROOT = Path(__file__).parents[1]
 _GENERATED = "<!-- Everything below is written by `python -m bench NAME --publish`. -->"
 
 Cell = str | int | float | None
+Row = dict[str, Cell]
 
 
 class Place(NamedTuple):
@@ -26,21 +29,55 @@ PUBLISHED = Place(ROOT / "bench" / "results", ROOT / "docs" / "benchmarks.md")
 DRAFT = Place(ROOT / "build" / "results", ROOT / "build" / "benchmarks.md")
 
 
+class Target(NamedTuple):
+    """What we aim for, beside what was measured. Targets are printed in the terminal, and never published."""
+
+    what: str
+    figures: float | dict[str, float]
+    """One figure, or several named ones, each of which must be within the bounds."""
+    least: float = -math.inf
+    most: float = math.inf
+
+    def verdict(self) -> str:
+        figures = self.figures if isinstance(self.figures, dict) else {"": self.figures}
+        limits = {"at least": self.least, "at most": self.most}
+        aim = " and ".join(f"{side} {limit:.4g}" for side, limit in limits.items() if math.isfinite(limit))
+        misses = [f"{name} {value:.6g}" for name, value in figures.items() if not self.least <= value <= self.most]
+        if misses:
+            return f"MISSED  {self.what}, {aim}: {'; '.join(miss.strip() for miss in misses)}"
+        if not figures:
+            return f"not run {self.what}, {aim}"
+        ends = dict.fromkeys(f"{end(figures.values()):.4g}" for end in (min, max))
+        return f"met     {self.what}, {aim}: {' to '.join(ends)}"
+
+
+def column(rows: list[Row], heading: str) -> dict[str, float]:
+    """The numbers under a heading, each named by its row's first cell and the text that follows that."""
+    figures = {}
+    for row in rows:
+        first, *others = row.values()
+        name = [first, *itertools.takewhile(lambda cell: isinstance(cell, str), others)]
+        if isinstance(cell := row.get(heading), int | float):
+            figures[", ".join(map(_text, name))] = float(cell)
+    return figures
+
+
 @dataclass
 class Table:
     title: str
     method: str
-    """How the figures were made and what the target is, in a few sentences."""
-    rows: list[dict[str, Cell]]
+    """How the figures were made, in a few sentences."""
+    rows: list[Row]
     figure: str | None = None
     """The name of a picture in the figures folder."""
+    targets: list[Target] = field(default_factory=list)
 
     def markdown(self) -> str:
-        columns = list(dict.fromkeys(column for row in self.rows for column in row))
+        headings = list(dict.fromkeys(heading for row in self.rows for heading in row))
         lines = [
-            columns,
-            ["---"] * len(columns),
-            *([_text(row.get(column)) for column in columns] for row in self.rows),
+            headings,
+            ["---"] * len(headings),
+            *([_text(row.get(heading)) for heading in headings] for row in self.rows),
         ]
         grid = "\n".join(f"| {' | '.join(line)} |" for line in lines)
         picture = [f"![{self.title}](figures/{self.figure})"] if self.figure else []
@@ -61,7 +98,8 @@ def machine(device: torch.device) -> str:
 
 def store(place: Place, name: str, command: str, device: torch.device, tables: list[Table]) -> None:
     place.results.mkdir(parents=True, exist_ok=True)
-    result = {"command": command, "machine": machine(device), "tables": [asdict(table) for table in tables]}
+    stored = [{key: value for key, value in vars(table).items() if key != "targets"} for table in tables]
+    result = {"command": command, "machine": machine(device), "tables": stored}
     (place.results / f"{name}-{device.type}.json").write_text(json.dumps(result, indent=1) + "\n", encoding="utf-8")
 
 

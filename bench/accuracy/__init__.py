@@ -1,6 +1,7 @@
 """Benchmarks of accuracy and calibration."""
 
 NAMES = (
+    "tables",
     "uci",
     "rivals",
     "recipe",
