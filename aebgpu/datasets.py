@@ -4,7 +4,6 @@ import gzip
 import operator
 import os
 import tempfile
-import warnings
 import zipfile
 from collections.abc import Callable
 from functools import partial
@@ -16,12 +15,12 @@ import pooch
 
 from aebgpu.files import replacing
 
-__all__ = ["N_SPLITS", "UCI", "PartialDataWarning", "Split", "load"]
+__all__ = ["N_SPLITS", "UCI", "Split", "load"]
 
 UCI = ("boston", "concrete", "energy", "kin8nm", "naval", "power", "protein", "wine", "yacht")
 """The nine smaller regression sets of the PBP paper."""
 
-N_SPLITS = dict.fromkeys(UCI, 20) | {"protein": 5, "year": 1, "year_subset": 1, "mnist": 1, "sarcos": 1}
+N_SPLITS = dict.fromkeys(UCI, 20) | {"protein": 5, "year": 1, "mnist": 1, "sarcos": 1}
 """Every data set's name, with its number of splits."""
 
 YEAR_TRAINING_ROWS = 463_715
@@ -30,22 +29,31 @@ _Arrays = dict[str, np.ndarray]
 
 
 class Split(NamedTuple):
+    """The training rows and the test rows."""
+
     X: np.ndarray
     y: np.ndarray
     X_test: np.ndarray
     y_test: np.ndarray
 
 
-class PartialDataWarning(UserWarning):
-    """The cache holds only part of a data set, so results do not compare with published ones."""
-
-
 def load(name: str, split: int = 0, data_home: str | os.PathLike[str] | None = None) -> Split:
-    """`X, y, X_test, y_test` of one split of a data set, unscaled. `N_SPLITS` has the names and the number of splits.
+    """One split of a data set, unscaled. What the cache lacks is downloaded.
 
-    The cache is the folder `data_home`, else `$AEBGPU_DATA`, else the user's cache folder. What it lacks is downloaded.
-    MNIST's images are (n, 28, 28) bytes. SARCOS has seven targets, and its test rows are dropped from its training
-    rows; if the cache holds only a stretch of those, that is returned with a `PartialDataWarning`.
+    Parameters
+    ----------
+    name : str
+        A key of `N_SPLITS`.
+    split : int, default=0
+        Below `N_SPLITS[name]`.
+    data_home : path, optional
+        The cache's folder. By default `$AEBGPU_DATA`, or else the user's cache folder.
+
+    Returns
+    -------
+    Split
+        `X, y, X_test, y_test`. MNIST's images are (n, 28, 28) bytes. SARCOS has seven targets, and its test rows are
+        dropped from its training rows.
     """
     if name not in N_SPLITS:
         raise ValueError(f"There is no data set {name!r}. Choose from {', '.join(N_SPLITS)}.")
@@ -62,16 +70,8 @@ def load(name: str, split: int = 0, data_home: str | os.PathLike[str] | None = N
 
 
 def _sarcos(home: Path) -> Split:
-    is_partial = (home / "sarcos_train_part.npz").exists() and not (home / "sarcos_train.npz").exists()
-    x, y, in_test = _cached(home, "sarcos_train_part" if is_partial else "sarcos_train", "x", "y", "in_test")
-    split = Split(x[~in_test], y[~in_test], *_cached(home, "sarcos_test", "x", "y"))
-    if is_partial:
-        message = (
-            f"The cache holds only {len(split.X):,} of SARCOS's 40,035 training rows. "
-            f"To download them all, remove {home / 'sarcos_train_part.npz'} or pass another data_home."
-        )
-        warnings.warn(message, PartialDataWarning, stacklevel=3)
-    return split
+    x, y, in_test = _cached(home, "sarcos_train", "x", "y", "in_test")
+    return Split(x[~in_test], y[~in_test], *_cached(home, "sarcos_test", "x", "y"))
 
 
 def _cached(folder: Path, name: str, *keys: str) -> list[np.ndarray]:
@@ -86,11 +86,6 @@ def _cached(folder: Path, name: str, *keys: str) -> list[np.ndarray]:
 
 
 def _download(name: str, path: Path) -> None:
-    if name not in _SOURCES:
-        raise FileNotFoundError(
-            f"There is no {path}, and {name} has no address to download from. "
-            "Set data_home or AEBGPU_DATA to a folder that holds it."
-        )
     checksums, convert = _SOURCES[name]
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as draft, tempfile.TemporaryDirectory() as folder:

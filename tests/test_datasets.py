@@ -137,11 +137,9 @@ def test_bad_requests_name_the_cause(site, tmp_path):
     for split in (-1, 5):
         with pytest.raises(ValueError, match="splits 0 to 4"):
             datasets.load("protein", split)
-    with pytest.raises(FileNotFoundError, match="no address"):
-        datasets.load("year_subset")
-    (tmp_path / "year_subset.npz").write_bytes(b"PK\x03\x04 cut short")
+    (tmp_path / "year.npz").write_bytes(b"PK\x03\x04 cut short")
     with pytest.raises(ValueError, match="damaged"):
-        datasets.load("year_subset", data_home=tmp_path)
+        datasets.load("year", data_home=tmp_path)
 
 
 @pytest.mark.parametrize("name", datasets.UCI)
@@ -156,12 +154,3 @@ def test_published_file_converts_to_the_published_split(public_files, request, n
     original = (public_files / "files" / file).read_bytes()
     request.getfixturevalue("site")(name, lambda path: path.write_bytes(original))
     np.testing.assert_equal(datasets.load(name, 3), datasets.load(name, 3, public_files / "data"))
-
-
-def test_part_of_sarcos_comes_with_a_warning(site, tmp_path):
-    x, y = np.hsplit(numbers(28), [21])
-    np.savez(tmp_path / "sarcos_train_part.npz", x=x, y=y, in_test=np.arange(30) < 4)
-    np.savez(tmp_path / "sarcos_test.npz", x=x[:4], y=y[:4])
-    with pytest.warns(datasets.PartialDataWarning, match="only 26 of"):
-        split = datasets.load("sarcos", data_home=tmp_path)
-    np.testing.assert_array_equal(split.X, x[4:])
