@@ -30,7 +30,7 @@ def main(arguments: list[str]) -> None:
         benchmark.add_options(parser)
     options = parser.parse_args(arguments[1:])
     place = report.PUBLISHED if options.publish else report.DRAFT
-    options.figures = place.page.with_name("figures")
+    options.figures = place.pages / "figures"
     options.figures.mkdir(parents=True, exist_ok=True)
 
     tables = benchmark.run(options)
@@ -41,8 +41,9 @@ def main(arguments: list[str]) -> None:
             re.sub(r"^.*/(?=.)", "", argument) for argument in arguments if argument != "--publish"
         ]  # no local paths
         report.store(place, name, f"python -m bench {shlex.join(shown)}", options.device, tables)
-    report.write_page(place, tuple(BENCHMARKS))
-    print(f"\nThe results are in {place.results}, and their page is {place.page}.")
+    report.write_page(place, "Accuracy", accuracy.NAMES)
+    report.write_page(place, "Speed", speed.NAMES)
+    print(f"\nThe results are in {place.results}, and their pages in {place.pages}.")
 
 
 if __name__ == "__main__":

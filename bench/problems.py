@@ -48,6 +48,14 @@ class Problem(NamedTuple):
     y_test: np.ndarray
 
     @property
+    def task(self) -> str:
+        return "Regression" if self.is_regression else "Classification"
+
+    @property
+    def error(self) -> str:
+        return "RMSE" if self.is_regression else "log-loss"
+
+    @property
     def estimator(self) -> type[PBPRegressor] | type[PBPClassifier]:
         return PBPRegressor if self.is_regression else PBPClassifier
 
@@ -55,16 +63,17 @@ class Problem(NamedTuple):
 def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "folder",
+        nargs="?",
         type=Path,
         help="of Parquet files, in subfolders too, each with the columns `target` and `test` (true in the test rows), "
-        "and 'regression' or 'classification' as attrs['task']",
+        "and 'regression' or 'classification' as attrs['task'] (default: the built-in tables alone)",
     )
     parser.add_argument("--only", nargs="+", metavar="NAME", help="these tables alone, such as ames or more/oil")
 
 
 def chosen(options: argparse.Namespace) -> list[Problem]:
     """The folder's own tables, those of its subfolders, and the built-in ones."""
-    found = [*_in_folder(options.folder), *_built_in()]
+    found = (_in_folder(options.folder) if options.folder else []) + _built_in()
     names = [problem.name for problem in found]
     if unknown := set(options.only or []) - set(names):
         sys.exit(f"There is no table {', '.join(sorted(unknown))}. Choose from {', '.join(names)}.")

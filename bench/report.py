@@ -1,4 +1,4 @@
-"""The one report: tables printed as Markdown, stored as JSON, and gathered on the benchmark page."""
+"""The one report: tables printed as Markdown, stored as JSON, and gathered on two pages."""
 
 import itertools
 import json
@@ -9,12 +9,19 @@ import re
 from dataclasses import dataclass, field
 from importlib import metadata
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
+import aebgpu
+
 ROOT = Path(__file__).parents[1]
-_GENERATED = "<!-- Everything below is written by `python -m bench NAME --publish`. -->"
+_INTRODUCTION = """# {title}
+
+<!-- This page is written by `python -m bench NAME --publish`. -->
+
+The measured figures, each with its method, command, hardware and versions. [Benchmarks](benchmarks.md) sums them up
+and says how to run them."""
 
 Cell = str | int | float | None
 Row = dict[str, Cell]
@@ -22,11 +29,11 @@ Row = dict[str, Cell]
 
 class Place(NamedTuple):
     results: Path
-    page: Path
+    pages: Path
 
 
-PUBLISHED = Place(ROOT / "bench" / "results", ROOT / "docs" / "benchmarks.md")
-DRAFT = Place(ROOT / "build" / "results", ROOT / "build" / "benchmarks.md")
+PUBLISHED = Place(ROOT / "bench" / "results", ROOT / "docs")
+DRAFT = Place(ROOT / "build" / "results", ROOT / "build")
 
 
 class Target(NamedTuple):
@@ -93,7 +100,7 @@ def machine(device: torch.device) -> str:
     hardware = f"{torch.cuda.get_device_name(device)}, {cpu}" if device.type == "cuda" else cpu
     libraries = ["torch", "numba", *(["triton"] if device.type == "cuda" else [])]
     versions = ", ".join(f"{library} {metadata.version(library)}" for library in libraries)
-    return f"{hardware}; Python {platform.python_version()}, {versions}"
+    return f"{hardware}; aebgpu {aebgpu.__version__}, Python {platform.python_version()}, {versions}"
 
 
 def store(place: Place, name: str, command: str, device: torch.device, tables: list[Table]) -> None:
@@ -103,15 +110,25 @@ def store(place: Place, name: str, command: str, device: torch.device, tables: l
     (place.results / f"{name}-{device.type}.json").write_text(json.dumps(result, indent=1) + "\n", encoding="utf-8")
 
 
-def write_page(place: Place, names: tuple[str, ...]) -> None:
-    """The published page's introduction, and then every stored result."""
-    sections = [PUBLISHED.page.read_text(encoding="utf-8").partition(_GENERATED)[0] + _GENERATED]
+def published_rows(name: str, title: str) -> list[Row]:
+    """Of a table that was measured on a CPU."""
+    tables = _read(PUBLISHED.results / f"{name}-cpu.json")["tables"]
+    return next(table["rows"] for table in tables if table["title"] == title)
+
+
+def write_page(place: Place, title: str, names: tuple[str, ...]) -> None:
+    """Gather the stored results of these benchmarks."""
+    sections = [_INTRODUCTION.format(title=title)]
     for path in (path for name in names for path in sorted(place.results.glob(f"{name}-*.json"))):
-        result = json.loads(path.read_text(encoding="utf-8"))
+        result = _read(path)
         name, _, device = path.stem.rpartition("-")
         sections += [f"## {name} ({device.upper()})", f"`{result['command']}` on {result['machine']}."]
         sections += [Table(**table).markdown() for table in result["tables"]]
-    place.page.write_text("\n\n".join(sections) + "\n", encoding="utf-8")
+    (place.pages / f"{title.lower()}.md").write_text("\n\n".join(sections) + "\n", encoding="utf-8")
+
+
+def _read(path: Path) -> dict[str, Any]:
+    return json.loads(path.read_text(encoding="utf-8"))
 
 
 def _text(cell: Cell) -> str:

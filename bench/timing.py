@@ -18,9 +18,14 @@ def seconds_once(call: Callable[[], object], device: torch.device, repeats: int 
 
 
 def seconds(call: Callable[[], object], device: torch.device, budget: float = 0.5) -> float:
-    """The median wall time of a warmed-up call, over about `budget` seconds and at least three samples."""
+    """The median wall time of a warmed-up call, over about `budget` seconds and at least three samples.
+
+    A call that takes over a second is timed once.
+    """
     call()
     estimate = seconds_once(call, device)
+    if estimate > 1:
+        return estimate
     samples = min(max(int(budget / estimate), 3), 9)
     repeats = max(int(budget / samples / estimate), 1)
     return statistics.median(seconds_once(call, device, repeats) for _ in range(samples))

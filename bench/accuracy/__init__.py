@@ -2,9 +2,11 @@
 
 NAMES = (
     "tables",
+    "recipe",
     "uci",
     "rivals",
-    "recipe",
+    "paper",
+    "cubic",
     "batches",
     "classes",
     "gaps",

@@ -2,12 +2,13 @@
 
 from argparse import Namespace
 
+import pandas as pd
 import torch
 from torch.nn import Linear, ReLU, Sequential
 
 from aebgpu import datasets
 from bench.accuracy import posthoc
-from bench.report import Table
+from bench.report import Table, Target
 
 FAMILIAR = 7
 METHODS = posthoc.RIVALS | {"ADF, the last layer": posthoc.adf(only=["4"]), "ADF, every layer": posthoc.adf()}
@@ -34,9 +35,21 @@ def run(options: Namespace) -> list[Table]:
     description = (
         "A 784-100-100-7 ReLU network is trained by Adam for 10 epochs on nine tenths of the digits 0 to 6. The rivals "
         "are tuned on the other tenth. ADF takes one epoch of the training rows, with the defaults. The scores are on "
-        f"the test images, where 7, 8 and 9 are unfamiliar: mean ± standard error over {seeds} seeds. Target: log-loss "
-        "and detection at least as good as the better rival's, at the plain network's accuracy."
+        f"the test images, where 7, 8 and 9 are unfamiliar: mean ± standard error over {seeds} seeds."
     )
+    rows = [posthoc.summary(*run) for run in runs.items()]
+    return [Table("Uncertainty for a trained MNIST network", description, rows, targets=_targets(runs))]
+
+
+def _targets(runs: dict[str, list[dict[str, float]]]) -> list[Target]:
+    means = pd.DataFrame({name: pd.DataFrame(scores).mean() for name, scores in runs.items()}).T
+    ours = means[means.index.str.startswith("ADF")]
+    rivals = means[means.index.str.startswith(("Temperature", "laplace"))]
+    loss = "Log-loss"
+    detection = "AUROC, unfamiliar"
+    correct = "Correct, %"
     return [
-        Table("Uncertainty for a trained MNIST network", description, [posthoc.summary(*run) for run in runs.items()])
+        Target(f"{loss}, against the better rival's", ours[loss].to_dict(), most=rivals[loss].min()),
+        Target(f"{detection}, against the better rival's", ours[detection].to_dict(), least=rivals[detection].max()),
+        Target(f"{correct}, against the plain network's", ours[correct].to_dict(), least=means[correct].iloc[0]),
     ]

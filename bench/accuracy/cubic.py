@@ -1,26 +1,26 @@
 """The slides' toy problem: 20 noisy points of a cubic, and what the model says far from them."""
 
-from pathlib import Path
+import argparse
 
 import numpy as np
-import torch
 from matplotlib.figure import Figure
 
-from bench.accuracy.splits import ESTIMATORS
-from bench.report import Cell, Table
+from aebgpu import PBPRegressor
+from bench.report import Cell, Table, Target, column
 
 FIGURE = "cubic.png"
 
 
-def table(device: torch.device, figures: Path) -> Table:
+def run(options: argparse.Namespace) -> list[Table]:
+    models = {"paper()": PBPRegressor.paper(hidden_layer_sizes=(100,)), "Default": PBPRegressor()}
     generator = np.random.default_rng(0)
     x = generator.uniform(-4, 4, 20)
     y = x**3 + generator.normal(0, 3, len(x))
     grid = np.linspace(-8, 8, 161)
     figure = Figure(figsize=(9, 3.6), layout="constrained")
     rows: list[dict[str, Cell]] = []
-    for (name, make), axes in zip(ESTIMATORS.items(), figure.subplots(1, len(ESTIMATORS), sharey=True), strict=True):
-        model = make(hidden_layer_sizes=(100,), device=str(device), random_state=0).fit(x[:, None], y)
+    for (name, model), axes in zip(models.items(), figure.subplots(1, len(models), sharey=True), strict=True):
+        model.set_params(device=options.device, random_state=0).fit(x[:, None], y)
         distribution = model.predict_distribution(grid[:, None])
         mean, band = distribution.mean, 3 * distribution.std
         axes.fill_between(grid, mean - band, mean + band, alpha=0.25, label="± 3 standard deviations")
@@ -33,10 +33,11 @@ def table(device: torch.device, figures: Path) -> Table:
             {"Model": name, "x = -8": left, "x = 0": centre, "x = 8": right, "Ratio": min(left, right) / centre}
         )
     figure.axes[0].legend(loc="upper left")
-    figure.savefig(figures / FIGURE, dpi=110)
+    figure.savefig(options.figures / FIGURE, dpi=110)
     method = (
-        "20 points with x uniform on [-4, 4] and y = x³ + N(0, 9); 100 hidden units. The table has the model's own "
-        "standard deviation, without the noise, and the picture includes the noise. Target: for the default, the "
-        "smaller of the values at x = ±8 is at least 3 times that at 0."
+        "20 points with x uniform on [-4, 4] and y = x³ + N(0, 9); `paper()` has 100 hidden units. The table has the "
+        "model's own standard deviation, without the noise, and the picture includes the noise. The ratio is that of "
+        "the smaller of the values at x = ±8 to the value at 0."
     )
-    return Table("Toy cubic", method, rows, FIGURE)
+    target = Target("The default's ratio", column(rows, "Ratio")["Default"], least=3)
+    return [Table("Toy cubic", method, rows, FIGURE, [target])]

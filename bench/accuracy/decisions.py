@@ -12,10 +12,9 @@ from aebgpu.cli.arguments import positive
 from bench.accuracy import active_learning, bandit, optimisation
 from bench.accuracy.splits import mean_and_error
 from bench.accuracy.surrogates import GP, PBP, SURROGATES
-from bench.report import Cell, Table
+from bench.report import Cell, Table, Target, column
 
 MOST_REGRET = {"Branin": 0.005, "Hartmann-6": 0.02}
-MOST_TIME = 0.2  # of the Gaussian process's
 
 
 class Panel(NamedTuple):
@@ -49,14 +48,17 @@ def _small_optimisation(options: argparse.Namespace) -> Table:
         }
         panels.append(Panel(name, start + np.arange(steps + 1), curves))
         regrets = {method: float(np.median(each[:, -1])) for method, each in curves.items()}
-        missed = _missed(regret=regrets[PBP] > MOST_REGRET[name])
-        rows.append({"Function": name, **regrets, "Target": MOST_REGRET[name], "Missed": missed})
+        rows.append({"Function": name, **regrets})
     method = (
         f"Median regret over {len(seeds)} seeds, after {start} random points and {steps} chosen by expected "
         "improvement among 1,000 candidates. PBP is `PBPModel`, and the Gaussian process BoTorch's `SingleTaskGP`. "
         "Both are fitted anew for each point."
     )
-    return Table("Optimisation", method, rows, _plot(options, "optimisation", panels, "Points", "Regret", "log"))
+    targets = [
+        Target(f"Regret on {name}", regret, most=MOST_REGRET[name]) for name, regret in column(rows, PBP).items()
+    ]
+    figure = _plot(options, "optimisation", panels, "Points", "Regret", "log")
+    return Table("Optimisation", method, rows, figure, targets)
 
 
 def _large_optimisation(options: argparse.Namespace) -> Table:
@@ -67,6 +69,7 @@ def _large_optimisation(options: argparse.Namespace) -> Table:
     for propose in proposers.values():  # compile off the clock
         optimisation.optimise(optimisation.SMALL["Branin"], propose, 10, 1, 0)
     panels = []
+    targets = []
     rows: list[dict[str, Cell]] = []
     for name, problem in optimisation.LARGE.items():
         curves = {}
@@ -78,16 +81,16 @@ def _large_optimisation(options: argparse.Namespace) -> Table:
         panels.append(Panel(name, np.arange(steps + 1), curves))
         regrets = {method: float(np.median(each[:, -1])) for method, each in curves.items()}
         times = {f"{method}, s": seconds[method] for method in (PBP, GP)}
-        missed = _missed(regret=regrets[PBP] > regrets[GP], time=seconds[PBP] > MOST_TIME * seconds[GP])
-        rows.append({"Function": name, **regrets, **times, "Missed": missed})
+        rows.append({"Function": name, **regrets, **times})
+        targets.append(Target(f"{name}: regret, against the Gaussian process's", regrets[PBP], most=regrets[GP]))
+        targets.append(Target(f"{name}: time over the Gaussian process's", seconds[PBP] / seconds[GP], most=0.2))
     method = (
         f"Median regret over {len(seeds)} seeds, after {start:,} random points and {steps} proposals. Each time is "
         "that of a new fit and of `optimize_acqf` on `qLogExpectedImprovement`, with "
-        f"{optimisation.RESTARTS} restarts from {optimisation.RAW_SAMPLES} samples. Targets: regret no worse than "
-        f"`SingleTaskGP`'s, in {MOST_TIME:.0%} of its time."
+        f"{optimisation.RESTARTS} restarts from {optimisation.RAW_SAMPLES} samples."
     )
     figure = _plot(options, "optimisation-20", panels, "Proposals", "Regret", "log")
-    return Table("Optimisation in 20 dimensions", method, rows, figure)
+    return Table("Optimisation in 20 dimensions", method, rows, figure, targets)
 
 
 def _active_learning(options: argparse.Namespace) -> Table:
@@ -109,16 +112,17 @@ def _active_learning(options: argparse.Namespace) -> Table:
                 "By variance": mean_and_error(by_variance[:, -1]),
                 "At random": mean_and_error(at_random[:, -1]),
                 "Difference": mean_and_error(excess),
-                "Missed": _missed(error=name == PBP and excess.mean() > 0),
             }
         )
     method = (
         f"Test RMSE on Concrete with {counts[-1]} labels, as means ± standard errors over {len(seeds)} splits. The "
         f"first {counts[0]} are random. Each of the others is the row with the largest epistemic variance, or a random "
-        "one. PBP has the regressor's defaults and a real target. Target: choosing by variance is no worse."
+        "one. PBP has the regressor's defaults and a real target."
     )
     figure = _plot(options, "active-learning", [Panel("Concrete", np.array(counts), curves)], "Labels", "Test RMSE")
-    return Table("Active learning", method, rows, figure)
+    excess = curves[f"{PBP}, by variance"] - curves[f"{PBP}, at random"]
+    target = Target("RMSE by variance, less that at random", excess[:, -1].mean(), most=0)
+    return Table("Active learning", method, rows, figure, [target])
 
 
 def _bandit(options: argparse.Namespace) -> Table:
@@ -130,16 +134,15 @@ def _bandit(options: argparse.Namespace) -> Table:
         for name, arm in bandit.ARMS.items()
     }
     earned = {name: each[:, -1] for name, each in curves.items()}
-    missed = _missed(reward=earned[PBP].mean() <= earned[bandit.LINEAR].mean())
-    rows: list[dict[str, Cell]] = [{**{name: mean_and_error(each) for name, each in earned.items()}, "Missed": missed}]
+    target = Target("Reward, against the linear model's", earned[PBP].mean(), least=earned[bandit.LINEAR].mean())
+    rows: list[dict[str, Cell]] = [{name: mean_and_error(each) for name, each in earned.items()}]
     method = (
         f"Mean reward over {shown[-1]:,} of scikit-learn's digits, as 16 principal components, and {len(seeds)} seeds. "
         f"Each digit is an arm with its own model, which pays 1 if it is right. Every {bandit.BATCH} images, the arms "
-        "are chosen by Thompson sampling and learn their rewards, PBP by `partial_fit`. Target: more than the linear "
-        "model earns."
+        "are chosen by Thompson sampling and learn their rewards, PBP by `partial_fit`."
     )
     figure = _plot(options, "bandit", [Panel("Digits", shown, curves)], "Images", "Mean reward so far")
-    return Table("Bandit", method, rows, figure)
+    return Table("Bandit", method, rows, figure, [target])
 
 
 PARTS = {"small": _small_optimisation, "large": _large_optimisation, "active": _active_learning, "bandit": _bandit}
@@ -147,10 +150,6 @@ PARTS = {"small": _small_optimisation, "large": _large_optimisation, "active": _
 
 def _seeds(options: argparse.Namespace, full: int) -> range:
     return range(options.seeds or (1 if options.quick else full))
-
-
-def _missed(**is_missed: bool) -> str:
-    return ", ".join(target for target in is_missed if is_missed[target])
 
 
 def _plot(options: argparse.Namespace, name: str, panels: list[Panel], x: str, y: str, scale: str = "linear") -> str:

@@ -15,10 +15,9 @@ from aebgpu.cli.metrics import regression_scores
 from bench.accuracy.rival_methods import RIVALS, Rival
 from bench.accuracy.rival_networks import Examples
 from bench.accuracy.surrogates import gaussian_process
-from bench.report import Cell, Table
+from bench.report import Cell, Table, Target, column
 
 SETS = "concrete", "energy", "kin8nm", "naval", "power", "yacht"
-LEAST_COVERAGE = 0.8
 MOST_EXACT_ROWS = 1000
 INDUCING_POINTS = 200
 
@@ -40,16 +39,21 @@ def run(options: argparse.Namespace) -> list[Table]:
         "The rows are sorted by one column, and the middle third is the test set, for each column that varies. The "
         "scores are means over those columns, of the default regressor and of a Gaussian process with a length for "
         f"each input: BoTorch's exact `SingleTaskGP` up to {MOST_EXACT_ROWS:,} training rows, and beyond that "
-        f"GPyTorch's variational one with {INDUCING_POINTS} inducing points. Targets: 90% intervals cover at least "
-        f"{LEAST_COVERAGE:.0%}, with a log-likelihood above the Gaussian process's."
+        f"GPyTorch's variational one with {INDUCING_POINTS} inducing points. The coverage is that of 90% intervals."
     )
-    return [Table("Gaps", method, rows)]
+    of_process = column(rows, "The process's")
+    leads = {name: own - of_process[name] for name, own in column(rows, "Log-likelihood").items()}
+    targets = [
+        Target("90% coverage in the gap", column(rows, "Coverage"), least=0.8),
+        Target("Log-likelihood above the Gaussian process's", leads, least=0),
+    ]
+    return [Table("Gaps", method, rows, targets=targets)]
 
 
 def gap_splits(X: np.ndarray, y: np.ndarray) -> Iterator[datasets.Split]:
     """Rows that tie keep their order, which `datasets.load` has shuffled."""
-    for column in X.T[np.ptp(X, axis=0) > 0]:
-        low, middle, high = np.array_split(column.argsort(kind="stable"), 3)
+    for values in X.T[np.ptp(X, axis=0) > 0]:
+        low, middle, high = np.array_split(values.argsort(kind="stable"), 3)
         kept = np.sort(np.r_[low, high])
         yield datasets.Split(X[kept], y[kept], X[middle], y[middle])
 
@@ -65,7 +69,6 @@ def compare(splits: list[datasets.Split], device: str) -> dict[str, Cell]:
         found.append((scores["coverage"], scores["log_likelihood"], of_process))
 
     coverage, own, rival = np.transpose(found)
-    is_missed = {"coverage": coverage.mean() < LEAST_COVERAGE, "log-likelihood": own.mean() <= rival.mean()}
     return {
         "Coverage": float(coverage.mean()),
         "Least coverage": float(coverage.min()),
@@ -73,7 +76,6 @@ def compare(splits: list[datasets.Split], device: str) -> dict[str, Cell]:
         "The process's": float(rival.mean()),
         "Process": "exact" if is_exact else "sparse",
         "Columns won": f"{(own > rival).sum()} of {len(own)}",
-        "Missed": ", ".join(target for target in is_missed if is_missed[target]),
     }
 
 

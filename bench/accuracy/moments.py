@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from aebgpu import nn
-from bench.report import Cell, Table
+from bench.report import Cell, Table, Target, column
 
 ACTIVATIONS: dict[str, tuple[torch.nn.Module, Callable[[Tensor], Tensor]]] = {
     "leaky_relu": (nn.LeakyReLU(0.2), functools.partial(functional.leaky_relu, negative_slope=0.2)),
@@ -47,14 +47,16 @@ def run(options: Namespace) -> list[Table]:
         Table(
             "Activations against quadrature",
             "The worst error of a mean or a standard deviation, as a share of the output's standard deviation, or of "
-            "1e-4 where that is less. m/√v goes from −40 to 40, and √v from 1e-6 to 1e6. Target: 1%.",
+            "1e-4 where that is less. m/√v goes from −40 to 40, and √v from 1e-6 to 1e6.",
             activations,
+            targets=[Target(error, column(activations, error), most=1) for error in ("float32, %", "float64, %")],
         ),
         Table(
             "Normalisation against Monte Carlo",
             "The same error at a width of 64, against 200,000 draws. m/√v goes from −40 to 40: equal in all elements, "
-            "spread evenly, or in one element alone. Target: 5%.",
+            "spread evenly, or in one element alone.",
             normalisations,
+            targets=[Target(error, column(normalisations, error), most=5) for error in errors],
         ),
     ]
 

@@ -19,7 +19,6 @@ from bench.timing import seconds_once
 Scores = dict[str, float]
 LEVELS = (np.arange(20) + 0.5) / 20
 """Of the quantiles from which every method's CRPS is taken."""
-PATIENCE = 50
 _CPU = torch.device("cpu")
 
 
@@ -40,11 +39,11 @@ def catboost(problem: Problem, seed: int) -> Scores:
 
 
 def catboost_with_uncertainty(problem: Problem, seed: int) -> Scores:
-    """It stops early, because its variance would otherwise shrink to that of the training errors."""
+    """It stops by the held-out RMSE. By its own loss, one outlier can stop it at the first tree."""
     problem = _for_peers(problem)
     X = problem.X
     y = problem.y
-    model = _catboost(problem, seed, loss_function="RMSEWithUncertainty", early_stopping_rounds=PATIENCE)
+    model = _catboost(problem, seed, loss_function="RMSEWithUncertainty", eval_metric="RMSE", early_stopping_rounds=50)
     is_held = np.random.default_rng(seed).permutation(len(y)) < len(y) // 8
     model.fit(X[~is_held], y[~is_held], eval_set=(X[is_held], y[is_held]))
     mean, variance = model.predict(problem.X_test).T

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from aebgpu import nn
 from bench.accuracy import posthoc
-from bench.report import ROOT, Cell, Table
+from bench.report import ROOT, Cell, Table, Target, column
 
 RESNET = "timm/resnet18.a1_in1k"
 DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
@@ -57,8 +57,9 @@ def run(options: Namespace) -> list[Table]:
         Table(
             "Predictions after converting with the defaults",
             f"`{RESNET}` on random crops of scikit-learn's two photographs, and `{DISTILBERT}` with "
-            f"`only={HEAD}` on the sentences. Target: the top class is unchanged on 99% of inputs.",
+            f"`only={HEAD}` on the sentences.",
             agreements,
+            targets=[Target("Same top class, %", column(agreements, "Same top class, %"), least=99)],
         ),
         _uncertain_head(head, features, labels.to(options.device), 2 if options.quick else 10),
     ]

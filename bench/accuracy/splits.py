@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from aebgpu import PBPRegressor, datasets, fit_many
+from aebgpu import datasets, fit_many
 from aebgpu.cli.arguments import positive
 from aebgpu.cli.metrics import regression_scores
+from bench.report import Row
 from bench.timing import seconds_once
 
 ALL = 20
-ESTIMATORS = {"paper()": PBPRegressor.paper, "Default": PBPRegressor}
+WIDTHS = "50 units a hidden layer (Protein: 100)"
 
 
 class Result(NamedTuple):
@@ -28,7 +29,7 @@ class Result(NamedTuple):
 
 def measure(
     make: Callable[..., Any],
-    layers: tuple[int, ...],
+    layers: tuple[int, ...] | str,
     data: list[datasets.Split],
     device: torch.device,
     first_seed: int = 0,
@@ -60,16 +61,24 @@ def count(name: str, n_splits: int) -> int:
     return math.ceil(n_splits * datasets.N_SPLITS[name] / ALL)
 
 
+def load(n_splits: int) -> dict[str, list[datasets.Split]]:
+    return {name: [datasets.load(name, split) for split in range(count(name, n_splits))] for name in datasets.UCI}
+
+
 def describe(n_splits: int) -> str:
     return (
         f"{'All' if n_splits == ALL else 'The first'} {n_splits} of the paper's splits (Protein: "
-        f"{count('protein', n_splits)}), with {width('boston')} units a hidden layer (Protein: {width('protein')}). "
-        "Scores are means ± standard errors."
+        f"{count('protein', n_splits)}). Scores are means ± standard errors."
     )
 
 
+def total(results: dict[str, Result]) -> Row:
+    n_fits = sum(len(result.rmse) for result in results.values())
+    return {"Set": f"All {n_fits} fits", "Seconds": sum(result.seconds for result in results.values())}
+
+
 def width(name: str) -> int:
-    return 100 if name in ("protein", "year_subset") else 50
+    return 100 if name == "protein" else 50
 
 
 def mean_and_error(values: Sequence[float] | np.ndarray) -> str:

@@ -51,7 +51,7 @@ def run(options: argparse.Namespace) -> list[Table]:
     results = [_measure(problem, seeds, options) for problem in problems.chosen(options)]
     groups: dict[str, list[Result]] = {}
     for result in sorted(results, key=lambda each: not each.problem.is_regression):
-        groups.setdefault(f"{_task(result.problem)}, {result.problem.group}", []).append(result)
+        groups.setdefault(f"{result.problem.task}, {result.problem.group}", []).append(result)
 
     figure = f"tables-{options.device.type}.png"
     _draw(results, methods, options.figures / figure)
@@ -98,7 +98,7 @@ def _method(results: list[Result], seeds: int, options: argparse.Namespace) -> s
         f"({torch.get_num_threads()}). aebgpu takes each table as it is. The peers get text as their native "
         "categories, and dates as days. The error is the test RMSE or log-loss on one split, as a ratio to CatBoost's, "
         f"so below 1 is better. CRPS is from {len(peers.LEVELS)} quantiles, as a ratio to that of CatBoost's "
-        "`RMSEWithUncertainty`, stopped early on an eighth of the training rows. Scores are means over seeds "
+        "`RMSEWithUncertainty`, stopped by its RMSE on an eighth of the training rows. Scores are means over seeds "
         f"({seeds}), and ratios are then geometric means over the tables. Seconds are for one `fit` of each table, "
         f"once compiled. The main tables are the folder's own, and each subfolder stands apart.{tuning * is_published}"
     )
@@ -118,8 +118,6 @@ def _summary(title: str, group: list[Result], method: str) -> Row:
 
 
 def _by_table(title: str, group: list[Result], methods: list[str]) -> Table:
-    is_regression = group[0].problem.is_regression
-    error = "RMSE" if is_regression else "Log-loss"
     rows = []
     for result in group:
         problem, scores = result
@@ -127,10 +125,10 @@ def _by_table(title: str, group: list[Result], methods: list[str]) -> Table:
             "Table": problem.name,
             "Rows × columns": "{:,} × {:,}".format(*problem.X.shape),
             "Test rows": len(problem.y_test),
-            f"{error}, CatBoost": scores[REFERENCE]["error"],
+            f"CatBoost's {problem.error}": scores[REFERENCE]["error"],
             **{f"Ratio, {method}": result.ratio("error", method) for method in methods if method != REFERENCE},
         }
-        if is_regression:
+        if problem.is_regression:
             row["CRPS ratio"] = result.ratio("crps", against=_UNCERTAIN)
             row["90% coverage"] = f"{scores[OURS]['coverage']:.1%}"
             row["Coverage, CatBoost"] = f"{scores[_UNCERTAIN]['coverage']:.1%}"
@@ -197,10 +195,10 @@ def _targets(results: list[Result]) -> list[Target]:
 
 
 def _draw(results: list[Result], methods: list[str], path: Path) -> None:
-    tasks = sorted({_task(result.problem) for result in results}, reverse=True)
+    tasks = sorted({result.problem.task for result in results}, reverse=True)
     figure = Figure(figsize=(4.8 * len(tasks), 3.9), layout="constrained")
     for task, axes in zip(tasks, figure.subplots(1, len(tasks), squeeze=False)[0], strict=True):
-        group = [result for result in results if _task(result.problem) == task]
+        group = [result for result in results if result.problem.task == task]
         for position, method in enumerate(methods):
             seconds = [result.scores[method]["seconds"] for result in group]
             errors = list(_ratios(group, "error", method).values())
@@ -208,7 +206,7 @@ def _draw(results: list[Result], methods: list[str], path: Path) -> None:
             axes.scatter(seconds, errors, 14, colour, alpha=0.35, linewidths=0)
             axes.scatter(gmean(seconds), gmean(errors), 150, colour, edgecolors="black", label=method, zorder=3)
         axes.axhline(1, color="grey", linewidth=0.6, zorder=0)
-        error = "RMSE" if group[0].problem.is_regression else "log-loss"
+        error = group[0].problem.error
         axes.set(title=f"{task}, {len(group)} tables", xlabel="Seconds to fit", ylabel=f"Test {error} over CatBoost's")
         axes.set(xscale="log", yscale="log")
         axes.xaxis.set_major_formatter("{x:g}")
@@ -218,10 +216,6 @@ def _draw(results: list[Result], methods: list[str], path: Path) -> None:
     figure.axes[0].legend(markerscale=0.7)
     figure.supxlabel("Lower and further left is better. Small dots are tables; large ones, geometric means.", size=9)
     figure.savefig(path, dpi=110)
-
-
-def _task(problem: Problem) -> str:
-    return "Regression" if problem.is_regression else "Classification"
 
 
 def _is_never_negative(problem: Problem) -> bool:

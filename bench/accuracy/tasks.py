@@ -7,7 +7,7 @@ from sklearn.datasets import load_digits
 from torch import Tensor, nn
 
 from bench.accuracy.regularisers import PRIOR, WEIGHT_DECAY, Dropout, Experiment, summary
-from bench.report import Cell, Table
+from bench.report import Cell, Table, Target
 
 ROWS = 100
 
@@ -37,19 +37,21 @@ def run(options: Namespace) -> list[Table]:
         "Digit halves": digit_halves(),
     }
     rows: list[dict[str, Cell]] = []
+    ratios = {}
     for name, data in problems.items():
         experiment = _linear_experiment([part.to(options.device) for part in data], seeds=5 if options.quick else 10)
         outcomes = experiment.compare(ROWS)
         errors = {method: summary(-scores, 3, setting) for method, (setting, scores) in outcomes.items()}
-        ratio = float(outcomes[PRIOR].scores.mean() / outcomes[WEIGHT_DECAY].scores.mean())
-        rows.append({"Problem": name, **errors, "Prior / weight decay": ratio})
+        ratios[name] = float(outcomes[PRIOR].scores.mean() / outcomes[WEIGHT_DECAY].scores.mean())
+        rows.append({"Problem": name, **errors, "Prior / weight decay": ratios[name]})
     method = (
         f"Mean squared test error of a linear map fitted to {ROWS} rows. The synthetic maps take 30 inputs to 40 "
         "outputs, with signal and noise of variance 1, and are scored against the noiseless targets. Digit halves "
         "predicts the lower 32 pixels of the UCI optical digits (Alpaydin and Kaynak), as scikit-learn ships them, "
-        f"from the upper 32. {experiment.describe()} Target: a ratio of 0.5 or less at rank 3."
+        f"from the upper 32. {experiment.describe()}"
     )
-    return [Table("Related outputs", method, rows)]
+    target = Target("The prior's error over weight decay's, at rank 3", ratios["Synthetic, rank 3"], most=0.5)
+    return [Table("Related outputs", method, rows, targets=[target])]
 
 
 def _linear_experiment(data: list[Tensor], seeds: int) -> Experiment:

@@ -7,7 +7,7 @@ from itertools import pairwise
 import torch
 
 from aebgpu import nn, optim
-from bench.report import Cell, Table
+from bench.report import Cell, Table, Target, column
 from bench.timing import graphed, seconds
 
 CASES = [((10, 50, 1), 32), ((90, 100, 1), 256), ((784, 400, 400, 1), 128)]
@@ -17,10 +17,11 @@ def run(options: Namespace) -> list[Table]:
     rows = [_time(sizes, count, options.device, options.quick) for sizes, count in CASES]
     method = (
         "Wall time of `zero_grad`, forward, backward and `step` for a ReLU network and a Gaussian likelihood. The "
-        "compiled step has the loss and `step` each under `torch.compile(fullgraph=True)`. Target on a CPU, for the "
-        "first row: a third of version 0.1.0's time, which was 1.12 ms on one core of an AMD EPYC with AVX-512."
+        "compiled step has the loss and `step` each under `torch.compile(fullgraph=True)`."
     )
-    return [Table("A step of ADF, ms", method, rows)]
+    first = column(rows, "ADF")["10-50-1"]
+    target = Target("10-50-1, ms: a third of version 0.1.0's on one core of an AMD EPYC", first, most=1.12 / 3)
+    return [Table("A step of ADF, ms", method, rows, targets=[target] if options.device.type == "cpu" else [])]
 
 
 def _time(sizes: tuple[int, ...], count: int, device: torch.device, quick: bool) -> dict[str, Cell]:

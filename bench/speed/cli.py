@@ -17,7 +17,7 @@ import torch
 from aebgpu.cli.arguments import build_parser, positive
 from aebgpu.cli.fit import read_training_table
 from aebgpu.datasets import YEAR_TRAINING_ROWS
-from bench.report import Cell, Table
+from bench.report import Cell, Table, Target
 from bench.timing import seconds_once
 
 YEAR_ROWS = 515_345
@@ -62,28 +62,37 @@ def run(options: argparse.Namespace) -> list[Table]:
         large_predict = _cost("predict", model, year, *predict)
         pandas_year = seconds_once(lambda: pd.read_csv(year, header=None), _CPU)
         pandas_sales = seconds_once(lambda: _sales_by_hand(sales), _CPU)
-        figures = [
-            ("`aebgpu --help`, seconds", help_seconds, "0.3"),
-            ("`aebgpu fit` on 200 rows (start-up), seconds", small_fit.seconds, None),
-            ("`aebgpu predict` on 200 rows, seconds", small_predict.seconds, None),
-            ("`aebgpu fit` in all, seconds", large_fit.seconds, "15 on an H100"),
-            ("`aebgpu predict` in all, seconds", large_predict.seconds, None),
-            ("`pandas.read_csv` alone, seconds", pandas_year, None),
-            ("Reading and checking, against that", _reading_seconds(year) / pandas_year, "1.5"),
-            ("The sales by pandas with every format given, seconds", pandas_sales, None),
-            ("Reading and checking the sales, against that", _reading_seconds(sales) / pandas_sales, None),
-            ("Peak memory, GB", large_fit.gigabytes, None),
-            ("Peak memory beyond the fit on 200 rows, GB", large_fit.gigabytes - small_fit.gigabytes, "2"),
-        ]
+        reading = _reading_seconds(year) / pandas_year
+        memory = large_fit.gigabytes - small_fit.gigabytes
+        figures = {
+            "`aebgpu --help`, seconds": help_seconds,
+            "`aebgpu fit` on 200 rows (start-up), seconds": small_fit.seconds,
+            "`aebgpu predict` on 200 rows, seconds": small_predict.seconds,
+            "`aebgpu fit` in all, seconds": large_fit.seconds,
+            "`aebgpu predict` in all, seconds": large_predict.seconds,
+            "`pandas.read_csv` alone, seconds": pandas_year,
+            "Reading and checking, against that": reading,
+            "The sales by pandas with every format given, seconds": pandas_sales,
+            "Reading and checking the sales, against that": _reading_seconds(sales) / pandas_sales,
+            "Peak memory, GB": large_fit.gigabytes,
+            "Peak memory beyond the fit on 200 rows, GB": memory,
+        }
         megabytes = year.stat().st_size / 1e6
-    rows: list[dict[str, Cell]] = [{"What": what, "Measured": value, "Target": aim} for what, value, aim in figures]
+    rows: list[dict[str, Cell]] = [{"What": what, "Measured": value} for what, value in figures.items()]
     method = (
         f"A synthetic file in YearPredictionMSD's form: {n_rows:,} rows of a year and 90 numbers, {megabytes:,.0f} MB. "
         f"`fit` trains the default model{f' (`--epochs {options.epochs}`)' if options.epochs else ''} on nine tenths "
         "and scores the rest. Each command is a new process, with the kernels already compiled. "
         f"The sales are {n_sales:,} synthetic rows with amounts, percentages, day-first times, quoted text and gaps."
     )
-    return [Table("Command line", method, rows)]
+    targets = [
+        Target("--help, s", help_seconds, most=0.3),
+        Target("Reading and checking, over pandas' time", reading, most=1.5),
+        Target("Peak memory beyond a small fit's, GB", memory, most=2),
+    ]
+    if options.device.type == "cuda":
+        targets.append(Target("The whole fit on an H100, s", large_fit.seconds, most=15))
+    return [Table("Command line", method, rows, targets=targets)]
 
 
 def write_like_year(path: Path, n_rows: int) -> None:

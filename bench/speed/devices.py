@@ -13,7 +13,7 @@ from aebgpu.ops.cost import Work
 from aebgpu.ops.pbp.minibatch import minibatch
 from aebgpu.ops.pbp.predict import predict_all
 from aebgpu.ops.pbp.sweep import sweep
-from bench.report import Cell, Table
+from bench.report import Cell, Table, Target, column
 from bench.speed.step import problem
 from bench.timing import seconds, seconds_once
 
@@ -34,11 +34,22 @@ _CPU = torch.device("cpu")
 def device_tables(device: torch.device) -> list[Table]:
     method = (
         f"Microseconds a row for one network, over {_ROWS:,} synthetic rows: measured, and then as `ops/cost.py` "
-        f"estimates. The CPU has one core, and batches are of {_BATCH} rows. Targets: estimates within a factor of "
-        "two; and on an H100, a sweep no slower than the CPU's at 784-50-1 and 16-50-100."
+        f"estimates. The CPU has one core, and batches are of {_BATCH} rows."
     )
     rows = [_compare(shape, each) for shape in _SHAPES for each in dict.fromkeys([_CPU, device])]
-    return [Table("Choosing a device", method, rows), *([_start_up(device)] if device.type == "cuda" else [])]
+    ratios = {
+        f"{case}, {call}": column(rows, f"{call}, estimated")[case] / measured
+        for call in ("Sweep", "Minibatches", "Prediction")
+        for case, measured in column(rows, call).items()
+    }
+    table = Table("Choosing a device", method, rows, targets=[Target("Estimate over measured time", ratios, 0.5, 2)])
+    if device.type == "cpu":
+        return [table]
+    sweeps = column(rows, "Sweep")
+    for shape in ("784-50-1", "16-50-100"):
+        what = f"The sweep at {shape} on an H100, µs, against a CPU core's"
+        table.targets.append(Target(what, sweeps[f"{shape}, cuda"], most=sweeps[f"{shape}, cpu"]))
+    return [table, _start_up(device)]
 
 
 def _calls(shape: Shape, device: torch.device) -> dict[str, tuple[Work, functools.partial]]:
@@ -76,12 +87,11 @@ def _start_up(device: torch.device) -> Table:
     ):
         first = sum(seconds_once(call, device) for call in calls)
     again = sum(seconds_once(call, device) for call in calls)
-    rows: list[dict[str, Cell]] = [
-        {"What": "The estimators' self-checks", "Seconds": sum(check.seconds for check in checks), "Target": 0.05},
-        {"What": "Compiling for 16 hidden layers", "Seconds": first - again, "Target": 15},
-    ]
+    checking = sum(check.seconds for check in checks)
+    row: dict[str, Cell] = {"The estimators' self-checks": checking, "Compiling for 16 hidden layers": first - again}
     method = (
-        "The self-checks were the first launches of this process, so their time includes starting CuPy and Triton, "
-        "which the target does not. Compiling covers the sweep, minibatches and prediction, from an empty cache."
+        "Seconds. The self-checks were the first launches of this process, so their time includes starting CuPy and "
+        "Triton. Compiling covers the sweep, minibatches and prediction, from an empty cache."
     )
-    return Table("Starting a GPU", method, rows)
+    targets = [Target("The self-checks, s", checking, most=0.05), Target("Compiling, s", first - again, most=15)]
+    return Table("Starting a GPU", method, [row], targets=targets)

@@ -11,7 +11,7 @@ from torch import Tensor
 from aebgpu import linalg
 from aebgpu.kernels.cuda import cusolver
 from aebgpu.ops.linalg.eigh import uses_kernel
-from bench.report import Cell, Table
+from bench.report import Cell, Table, Target, column
 from bench.timing import seconds
 
 SHAPES = ((1, 10), (1, 50), (1024, 16), (1024, 32), (256, 64), (64, 128), (32, 256), (16, 512), (8, 1024))
@@ -47,17 +47,24 @@ def run(options: Namespace) -> list[Table]:
     dtypes = (torch.float32, torch.float64)
     speed = (
         "Wall time of a call from Python on random matrices, sorted and checked for errors; unchecked is "
-        "`check_errors=False`. The kernel runs only on a GPU. Target on an H100: 2× the best library for n ≤ 64, 1.5× "
-        "at n = 128, and never below 0.9×."
+        "`check_errors=False`. The kernel runs only on a GPU."
     )
     accuracy = (
         "The relative residual and the loss of orthogonality, by Frobenius, the worst of n = 10, 50 and 128; and the "
-        "worst ratio of either to that of `torch.linalg.eigh` on this device, taken as at least one rounding error. "
-        "Target: a ratio of 10 or less."
+        "worst ratio of either to that of `torch.linalg.eigh` on this device, taken as at least one rounding error."
     )
     times = [_times(*shape, dtype, options.device) for dtype in dtypes for shape in shapes]
     accuracies = [_accuracy(name, dtype, options.device) for dtype in dtypes for name in SPECTRA]
-    return [Table("Eigendecomposition, ms", speed, times), Table("Eigensolver accuracy", accuracy, accuracies)]
+    speed_targets = []
+    if options.device.type == "cuda":
+        for (name, gain), (_, n) in zip(column(times, "×").items(), shapes * len(dtypes), strict=True):
+            least = 2 if n <= 64 else 1.5 if n == 128 else 0.9
+            speed_targets.append(Target(f"{name}: speed over the best library's on an H100", gain, least))
+    accuracy_target = Target("Error over torch's", column(accuracies, "Ratio"), most=10)
+    return [
+        Table("Eigendecomposition, ms", speed, times, targets=speed_targets),
+        Table("Eigensolver accuracy", accuracy, accuracies, targets=[accuracy_target]),
+    ]
 
 
 def _times(batch: int, n: int, dtype: torch.dtype, device: torch.device) -> dict[str, Cell]:

@@ -13,7 +13,7 @@ from aebgpu import nn
 from aebgpu.kernels.activation import Activation
 from aebgpu.nn.activations import Activating
 from aebgpu.ops.layers.activation import definition
-from bench.report import Cell, Table
+from bench.report import Cell, Row, Table, Target, column
 from bench.timing import graphed, seconds
 
 Shape = tuple[int, int, int]
@@ -112,22 +112,38 @@ def run(options: argparse.Namespace) -> list[Table]:
         "each input, output and gradient once. Measured ceilings: {:.3g} TFLOP/s for a large matrix product and "
         "{:.0f} GB/s for a copy."
     ).format(*ceilings)
-    target = (
-        "Target on an H100, without graphs: 2× `torch.compile` and 4× eager on the first three shapes, and none slower."
-        if device.type == "cuda"
-        else "Target on a CPU: 2× `torch.compile` at 256 × 91 × 100, and no shape below 1×."
-    )
     return [
-        Table("Moment layer, forward and backward", f"{setting} {target}", both),
+        Table("Moment layer, forward and backward", setting, both, targets=_targets(both, others, memory, device)),
         Table("Moment layer, forward", "The forward pass alone, keeping what a backward pass needs.", forward),
         Table(
             "Other activations, forward and backward",
-            "The baselines run the same formulas from their plain-torch definitions. Target on an H100: 2× "
-            "`torch.compile`.",
+            "The baselines run the same formulas from their plain-torch definitions.",
             others,
         ),
-        Table("Memory kept for the backward pass", "Saved tensors, parameters aside. Target: half of eager's.", memory),
+        Table("Memory kept for the backward pass", "Saved tensors, parameters aside.", memory),
     ]
+
+
+def _targets(both: list[Row], others: list[Row], memory: list[Row], device: torch.device) -> list[Target]:
+    def speed_ups(rows: list[Row], baseline: str) -> dict[str, float]:
+        return column([row for row in rows if row.get("CUDA graph") != "yes"], f"× {baseline}")
+
+    on_gpu = device.type == "cuda"
+    names = [_name(shape) for shape in (TARGET_SHAPES if on_gpu else TARGET_SHAPES[:1])]
+    main = [row for row in both if row["Rows × in × out"] in names]
+    targets = [
+        Target("Speed over torch.compile's, on the main shapes", speed_ups(main, "torch.compile"), least=2),
+        Target("Speed over torch.compile's, on every shape", speed_ups(both, "torch.compile"), least=1),
+        Target("Memory over eager's", column(memory, "Share"), most=0.5),
+    ]
+    if on_gpu:
+        targets.append(Target("Speed over eager's on an H100, on the main shapes", speed_ups(main, "eager"), least=4))
+        targets.append(Target("Other activations over torch.compile", speed_ups(others, "torch.compile"), least=2))
+    return targets
+
+
+def _name(shape: Shape) -> str:
+    return " × ".join(f"{size:,}" for size in shape)
 
 
 class _Case:
@@ -142,7 +158,7 @@ class _Case:
         )
         self.leaves = [*self.x, *self.layer.parameters()]
         self.deltas = tuple(torch.randn(2, rows, units, device=device))
-        self.name = " × ".join(f"{size:,}" for size in shape)
+        self.name = _name(shape)
 
     def timings(self, backward: bool) -> list[dict[str, Cell]]:
         compiled = torch.compile(self.baseline, fullgraph=True, dynamic=False)

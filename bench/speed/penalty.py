@@ -15,11 +15,10 @@ from aebgpu import MatrixNormalPrior
 from aebgpu.kernels.cuda import cusolver
 from aebgpu.ops.linalg.kron_penalty import definition
 from bench.accuracy import mnist, sarcos
-from bench.report import Cell, Table
+from bench.report import Row, Table, Target, column
 from bench.speed.resnet import resnet18
 from bench.timing import seconds, seconds_once
 
-Row = dict[str, Cell]
 Eigensolver = Callable[[Tensor], tuple[Tensor, Tensor]]
 UPDATE_EVERY = 100
 _QUICK_SIDE = 1_000  # a quick run leaves out the dense baselines of longer weights, which take a CPU minutes
@@ -45,19 +44,34 @@ def run(options: Namespace) -> list[Table]:
         Table(
             "Penalty and gradient, ms",
             "Wall time of `penalty().backward()` on float32 weights, checked against the definition first. The "
-            "baselines use dense float32 precisions, whereas aebgpu computes in float64. Target on an H100: 2× the "
-            "better baseline, and 10× eager on the 24 layers. On a CPU: no row slower than eager.",
+            "baselines use dense float32 precisions, whereas aebgpu computes in float64.",
             penalties,
+            targets=_targets(penalties, updates, options.device),
         ),
         Table(
             "Precision update, ms",
             "Wall time of `update()`, in float64, against Algorithm 1 in float32 on dense matrices: layer by layer "
-            "with `torch.linalg.eigh`, and on a GPU batched by shape with `XsyevBatched`. "
-            "Target on an H100: 5× and 2×. On a CPU: no row slower than eager.",
+            "with `torch.linalg.eigh`, and on a GPU batched by shape with `XsyevBatched`.",
             updates,
         ),
         _long_weight(),
         _training_step(options.device, options.quick),
+    ]
+
+
+def _targets(penalties: list[Row], updates: list[Row], device: torch.device) -> list[Target]:
+    if device.type == "cpu":
+        return [
+            Target("The penalty's speed over eager's", column(penalties, "× eager"), least=1),
+            Target("The update's speed over eager's", column(updates, "× eager"), least=1),
+        ]
+    over_eager = column(penalties, "× eager")
+    return [
+        Target("The penalty's speed over eager's on an H100", over_eager, least=2),
+        Target("The same on 24 layers", over_eager["24 layers of 256 × 256"], least=10),
+        Target("The penalty's speed over torch.compile's", column(penalties, "× torch.compile"), least=2),
+        Target("The update's speed over eager's", column(updates, "× eager"), least=5),
+        Target("The update's speed over XsyevBatched's", column(updates, "× XsyevBatched"), least=2),
     ]
 
 
@@ -131,15 +145,16 @@ def _milliseconds(call: Callable[[], object], device: torch.device) -> float:
 
 def _long_weight() -> Table:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh_process:
-        row = fresh_process.submit(_measure_long_weight).result()
+        cost = fresh_process.submit(_measure_long_weight).result()
     method = (
         "Making the prior, one update, and the penalty with its gradient, on the CPU in a fresh process. Memory is the "
-        "rise in peak resident size. Target: under 1 s and 200 MB."
+        "rise in peak resident size."
     )
-    return Table("A 10 × 100,000 weight", method, [row])
+    targets = [Target("A long weight, s", cost["Seconds"], most=1), Target("A long weight, MB", cost["MB"], most=200)]
+    return Table("A 10 × 100,000 weight", method, [{**cost}], targets=targets)
 
 
-def _measure_long_weight() -> Row:
+def _measure_long_weight() -> dict[str, float]:
     weight = torch.randn(10, 100_000, requires_grad=True)
 
     def once() -> None:
@@ -182,7 +197,9 @@ def _training_step(device: torch.device, quick: bool) -> Table:
     method = (
         f"SGD on ResNet-18 in float32 with torch's default settings, on {batch} random images of {side} × {side}. The "
         f"prior is attached to all 21 weights, and its time includes 1/{UPDATE_EVERY} of an update. Its cost does not "
-        "depend on the batch. Target on an H100, with 128 images of 224 × 224: at most 5% slower."
+        "depend on the batch."
     )
-    row: Row = {"Without, ms": without, "With, ms": with_prior, "Slower, %": 100 * (with_prior / without - 1)}
-    return Table("A training step", method, [row])
+    slower = 100 * (with_prior / without - 1)
+    row: Row = {"Without, ms": without, "With, ms": with_prior, "Slower, %": slower}
+    targets = [Target("A step with the prior on an H100, % slower", slower, most=5)]
+    return Table("A training step", method, [row], targets=targets if device.type == "cuda" and not quick else [])

@@ -11,16 +11,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from sklearn.datasets import load_diabetes, load_wine
 
-from aebgpu import PBPClassifier, PBPRegressor
-from bench.report import Cell, Table
+from aebgpu import PBPClassifier
+from bench import problems
+from bench.problems import Problem
+from bench.report import Row, Table, Target, column
 
-MOST_STDS = 1e-3
-MOST_PROBABILITY = 1e-5
-MOST_SECONDS = 0.4
-MOST_MEGABYTES = 100
-
+_IN_STDS = "Difference, standard deviations"
+_IN_PROBABILITY = "Difference, probability"
 _SERVER = """
 import sys
 sys.modules.update(torch=None, aebgpu=None)  # importing either now fails
@@ -46,19 +44,18 @@ class Cost(NamedTuple):
     megabytes: float | None
 
 
-def add_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "folder",
-        nargs="?",
-        type=Path,
-        help="of Parquet tables with the columns `target` and `test`, and attrs['task'] (default: two of scikit-learn)",
-    )
+add_options = problems.add_options
 
 
 def run(options: argparse.Namespace) -> list[Table]:
-    tables = _bundled_tables() if options.folder is None else _tables_in(options.folder)
-    names = list(tables)[: 2 if options.quick else None]
-    rows = [{"Table": name, **_measure(tables[name], str(options.device))} for name in names]
+    chosen = problems.chosen(options)[: 2 if options.quick else None]
+    rows = [_measure(problem, str(options.device)) for problem in chosen]
+    targets = [
+        Target(_IN_STDS, column(rows, _IN_STDS), most=1e-3),
+        Target(_IN_PROBABILITY, column(rows, _IN_PROBABILITY), most=1e-5),
+        Target("First prediction, s", column(rows, "First prediction, s"), most=0.4),
+        Target("Peak MB", column(rows, "Peak MB"), most=100),
+    ]
     if importlib.util.find_spec("catboost"):
         cost = min(_cost("import catboost") for _ in range(3))
         rows.append({"Table": "Importing CatBoost", "First prediction, s": cost.seconds, "Peak MB": cost.megabytes})
@@ -66,10 +63,9 @@ def run(options: argparse.Namespace) -> list[Table]:
         "The default model is fitted, exported, and run by onnxruntime in a process that cannot import torch or "
         "aebgpu. The difference from Python is the largest over the test rows and the outputs, in predictive standard "
         "deviations or in probability. The first prediction is the whole life of a process that predicts one row, at "
-        f"best of three. Targets: {MOST_STDS:g} standard deviations or {MOST_PROBABILITY:g} in probability, "
-        f"{MOST_SECONDS} s and {MOST_MEGABYTES} MB."
+        "best of three."
     )
-    return [Table("Serving without torch", method, rows)]
+    return [Table("Serving without torch", method, rows, targets=targets)]
 
 
 def feed_for(model: Any, X: Any) -> dict[str, np.ndarray]:
@@ -114,34 +110,25 @@ def difference(model: Any, X: Any, outputs: dict[str, np.ndarray], level: float 
     return float((np.abs(found - expected) / distribution.std).max())
 
 
-def _measure(table: pd.DataFrame, device: str) -> dict[str, Cell]:
-    is_regression = table.attrs["task"] == "regression"
-    X = table.drop(columns=["target", "test"])
-    model = (PBPRegressor if is_regression else PBPClassifier)(device=device, random_state=0)
-    model.fit(X[~table.test], table.target[~table.test])
+def _measure(problem: Problem, device: str) -> Row:
+    X = problem.X_test
+    model = problem.estimator(device=device, random_state=0).fit(problem.X, problem.y)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model.onnx")
         start = time.perf_counter()
         model.export(path)
         export_seconds = time.perf_counter() - start
-        outputs, _ = served(path, feed_for(model, X[table.test]))
+        outputs, _ = served(path, feed_for(model, X))
         first = min(served(path, feed_for(model, X[:1]))[1] for _ in range(3))
         size = path.stat().st_size / 1e6
 
-    largest = difference(model, X[table.test], outputs)
-    met = {
-        "agreement": largest <= (MOST_STDS if is_regression else MOST_PROBABILITY),
-        "time": first.seconds <= MOST_SECONDS,
-        "memory": (first.megabytes or 0) <= MOST_MEGABYTES,
-    }
     return {
-        "Difference": largest,
-        "In": "standard deviations" if is_regression else "probability",
+        "Table": problem.name,
         "First prediction, s": first.seconds,
         "Peak MB": first.megabytes,
         "File MB": size,
         "Export, s": export_seconds,
-        "Missed": ", ".join(target for target, is_met in met.items() if not is_met),
+        _IN_STDS if problem.is_regression else _IN_PROBABILITY: difference(model, X, outputs),
     }
 
 
@@ -149,19 +136,3 @@ def _cost(code: str, *arguments: Path) -> Cost:
     start = time.perf_counter()
     kilobytes = subprocess.check_output([sys.executable, "-c", code + _PRINT_PEAK, *arguments], text=True)
     return Cost(time.perf_counter() - start, int(kilobytes) * 1024 / 1e6 if kilobytes else None)
-
-
-def _tables_in(folder: Path) -> dict[str, pd.DataFrame]:
-    paths = sorted(folder.rglob("*.parquet"))
-    if not paths:
-        sys.exit(f"There are no Parquet files in {folder}.")
-    return {path.relative_to(folder).with_suffix("").as_posix(): pd.read_parquet(path) for path in paths}
-
-
-def _bundled_tables() -> dict[str, pd.DataFrame]:
-    tables = {}
-    for name, load, task in (("diabetes", load_diabetes, "regression"), ("wine", load_wine, "classification")):
-        table = tables[name] = load(as_frame=True).frame
-        table["test"] = table.index % 4 == 0
-        table.attrs["task"] = task
-    return tables

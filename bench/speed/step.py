@@ -17,7 +17,7 @@ from aebgpu.kernels.stack import (
 from aebgpu.ops import moments
 from aebgpu.ops.pbp import adf, likelihoods, minibatch, network
 from aebgpu.ops.pbp.order import row_order
-from bench.report import Cell, Table
+from bench.report import Cell, Table, Target, column
 from bench.timing import graphed, seconds
 
 State = tuple[Tensor, Tensor, Tensor]
@@ -26,19 +26,17 @@ _SIZES = (90, 100, 1), (90, 100, 100, 1)
 
 
 def step_table(device: torch.device) -> Table:
-    steps = 128 if device.type == "cuda" else 4
-    rivals = (
-        "Torch's steps run in one CUDA graph. Target on an H100: 2× `torch.compile`."
-        if device.type == "cuda"
-        else "The CPU has no target."
-    )
+    on_gpu = device.type == "cuda"
+    steps = 128 if on_gpu else 4
+    graphs = " Torch's steps run in one CUDA graph." if on_gpu else ""
     method = (
         f"One network on synthetic rows, float32 matmul precision `{torch.get_float32_matmul_precision()}`: the wall "
         f"time of {steps} steps over their number, once all three agree on the first. Torch is given the order of the "
-        f"rows, which aebgpu computes. Ratios above one are in our favour. {rivals}"
+        f"rows, which aebgpu computes. Ratios above one are in our favour.{graphs}"
     )
     rows = [_compare(Shape(sizes, GAUSSIAN), steps, device) for sizes in _SIZES]
-    return Table(f"One minibatch step of {BATCH:,} rows", method, rows)
+    targets = [Target("A step's speed over torch.compile's on an H100", column(rows, "Against torch.compile"), least=2)]
+    return Table(f"One minibatch step of {BATCH:,} rows", method, rows, targets=targets * on_gpu)
 
 
 def _compare(shape: Shape, steps: int, device: torch.device) -> dict[str, Cell]:
@@ -75,28 +73,6 @@ def _compare(shape: Shape, steps: int, device: torch.device) -> dict[str, Cell]:
         times[method] = seconds(graphed(call) if graph else call, device) / steps
     ratios = {f"Against {method}": times[method] / times["aebgpu"] for method in ("Eager", "torch.compile")}
     return {"Shape": name, **{f"{method}, µs": time * 1e6 for method, time in times.items()}, **ratios}
-
-
-class CompiledMinibatch:
-    """Stands in for `ops.pbp.minibatch` in a fit of one network, and takes its full steps under `torch.compile`."""
-
-    def __init__(self) -> None:
-        self._compiled = torch.compile(_torch_step, fullgraph=True, dynamic=False)
-        self._visits: Visits | None = None
-
-    def __call__(self, stack: Stack, visits: Visits, turn: int, bounds: Tensor, _combine: None) -> None:
-        device, (rows,), full = stack.mean.device, visits.rows, (bounds[0].diff() == BATCH).nonzero()[:, 0]
-        if not len(full):
-            return minibatch.minibatch(stack, visits, turn, bounds)
-        minibatch.minibatch(stack, visits, turn, bounds[:, : full[0] + 1])
-        if visits is not self._visits:
-            self._visits, self._batch = visits, torch.arange(BATCH, device=device)
-            step = functools.partial(self._compiled, stack, rows._replace(seed=0), self._batch)
-            self._step = graphed(step) if device.type == "cuda" else step
-        for batch in torch.randperm(rows.count, device=device).split(BATCH)[: len(full)]:
-            self._batch.copy_(batch)
-            self._step()
-        return minibatch.minibatch(stack, visits, turn, bounds[:, full[-1] + 1 :])
 
 
 def problem(shape: Shape, count: int, device: torch.device) -> tuple[Stack, Visits]:

@@ -1,4 +1,4 @@
-"""The exact sweep's time for a row, and a default fit against the C program's single network."""
+"""The exact sweep's time for a row, and a whole fit of `paper()`, beside the C program's."""
 
 import argparse
 import functools
@@ -12,7 +12,7 @@ from aebgpu import PBPRegressor
 from aebgpu.kernels.stack import Rows, Stack, Visits
 from aebgpu.ops.pbp.sweep import sweep
 from bench import synthetic
-from bench.report import Cell, Table
+from bench.report import Cell, Table, Target, column
 from bench.speed import authors
 from bench.speed.devices import device_tables
 from bench.timing import seconds, seconds_once
@@ -23,6 +23,7 @@ FITS = (277, 6, 50), (927, 8, 50), (8611, 4, 50), (41_157, 9, 100)
 """The rows, features and hidden units of Yacht, Concrete, Power and Protein."""
 FIGURE = "sweep.png"
 _ROWS = 4000
+_H100_MICROSECONDS = {"13-50-1": 0.45, "90-100-1": 0.8, "90-100-100-1": 3, "90-100-100-100-100-1": 8}
 
 add_options = authors.add_option
 
@@ -32,27 +33,33 @@ def run(options: argparse.Namespace) -> list[Table]:
     rows = [_time_shape(sizes, device, options.c_library) for sizes in (*SHAPES, *UNTUNED_SHAPES)]
     figure = f"{device.type}-{FIGURE}"
     _draw(rows, options.figures / figure)
-    targets = (
-        "Targets on an H100: 0.45 for 13-50-1, 0.8 for 90-100-1, 3 with two hidden layers of 100 and 8 with four; "
-        "the same with 132 networks."
-        if device.type == "cuda"
-        else "Target on one core: 15× the C program (float64, `-O3 -march=native`, OpenBLAS) on the first six shapes."
-    )
     method = (
         f"Microseconds a row for one network in float32, over {_ROWS:,} synthetic rows: after one epoch of `paper()` "
-        f"and after 40. The last three shapes played no part in tuning. {targets}"
+        f"and after 40. The last three shapes played no part in tuning."
     )
+    if options.c_library:
+        method += " The C program has one core, and computes in float64."
     fits = FITS[:2] if options.quick else FITS
-    whole = (
-        "Seconds for `fit` from NumPy arrays, once compiled, on synthetic rows with the shapes of four UCI sets. "
-        "Targets: on two cores the default, with its 8 members, is no slower than the C program's one network; on "
-        "an H100, 8 members on the exact sweep take at most 1.3 times as long as one."
-    )
+    whole = "Seconds for `fit` from NumPy arrays, once compiled, on synthetic rows with the shapes of four UCI sets."
+    fitted = [_time_fit(*fit, device, options.c_library) for fit in fits]
     return [
-        Table("The exact sweep", method, rows, figure),
-        Table("A whole fit", whole, [_time_fit(*fit, device, options.c_library) for fit in fits]),
+        Table("The exact sweep", method, rows, figure, _targets(rows, fitted, device)),
+        Table("A whole fit", whole, fitted),
         *device_tables(device),
     ]
+
+
+def _targets(rows: list[dict[str, Cell]], fitted: list[dict[str, Cell]], device: torch.device) -> list[Target]:
+    if device.type == "cpu":
+        gains = column(rows[: len(SHAPES)], "Times as fast")
+        return [Target("Speed over the C program's (--c-library)", gains, least=15)]
+    one = column(fitted, "paper()")
+    eight = {name: time / one[name] for name, time in column(fitted, "paper(n_estimators=8)").items()}
+    targets = [Target("8 members' time over one's on an H100", eight, most=1.3)]
+    for shape, most in _H100_MICROSECONDS.items():
+        times = {heading: column(rows, heading)[shape] for heading in ("Early", "Late", "132 networks")}
+        targets.append(Target(f"{shape} on an H100, µs", times, most=most))
+    return targets
 
 
 def _time_shape(sizes: tuple[int, ...], device: torch.device, library: Path | None) -> dict[str, Cell]:
@@ -84,7 +91,7 @@ def _time_shape(sizes: tuple[int, ...], device: torch.device, library: Path | No
 
 def _time_fit(count: int, features: int, width: int, device: torch.device, library: Path | None) -> dict[str, Cell]:
     x, y = synthetic.rows(count, features)
-    models = {"paper()": PBPRegressor.paper(), "Default": PBPRegressor()}
+    models = {"paper()": PBPRegressor.paper()}
     if device.type == "cuda":
         models["paper(n_estimators=8)"] = PBPRegressor.paper(n_estimators=8)
     row: dict[str, Cell] = {"Rows × features, units": f"{count:,} × {features}, {width}"}
@@ -101,9 +108,9 @@ def _time_fit(count: int, features: int, width: int, device: torch.device, libra
 def _draw(rows: list[dict[str, Cell]], path: Path) -> None:
     figure = Figure(figsize=(7, 3.6), layout="constrained")
     axes = figure.subplots()
-    for offset, column, label in ((-0.2, "Late", "aebgpu"), (0.2, "C program", "The authors' C program")):
-        if column in rows[0]:
-            times = [float(row[column] or 0) for row in rows]
+    for offset, heading, label in ((-0.2, "Late", "aebgpu"), (0.2, "C program", "The authors' C program")):
+        if heading in rows[0]:
+            times = [float(row[heading] or 0) for row in rows]
             bars = axes.barh([place + offset for place in range(len(rows))], times, 0.4, label=label)
             axes.bar_label(bars, fmt="%.3g", padding=2, fontsize=8)
     axes.set_yticks(range(len(rows)), [str(row["Shape"]) for row in rows])

@@ -3,25 +3,27 @@
 import argparse
 import functools
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import pandas as pd
 import torch
+from sklearn.base import clone
 
 from aebgpu import PBPRegressor, datasets
 from aebgpu.cli.metrics import regression_scores
-from aebgpu.pbp import training
 from bench import synthetic
 from bench.memory import peak_megabytes
-from bench.report import Cell, Table
+from bench.report import Row, Table, Target, column
 from bench.speed import authors, step
 from bench.timing import seconds, seconds_once
 
-FEATURES, WIDTH, TEST_ROWS = 90, 100, 51_630
+FEATURES = 90
+WIDTH = 100
+TEST_ROWS = 51_630
+_SWEEP = "`paper()`, the exact sweep"
+_DEFAULT = "Default"
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -30,105 +32,111 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> list[Table]:
-    count, device = datasets.YEAR_TRAINING_ROWS, options.device
+    device = options.device
+    count = datasets.YEAR_TRAINING_ROWS // (50 if options.quick else 1)
     if options.path:
         table = pd.read_csv(options.path, header=None, dtype=np.float32).to_numpy()
-        x, y = np.ascontiguousarray(table[:, 1:]), table[:, 0]
+        x = np.ascontiguousarray(table[:, 1:])
+        y = table[:, 0]
         source = "YearPredictionMSD with its official split. The slides give RMSE 8.881 and log-likelihood −3.603."
     else:
         x, y = synthetic.rows(count + TEST_ROWS, FEATURES)
         source = "Synthetic rows of Year MSD's shape, whose noise allows an RMSE of 0.8."
-    split, epochs = datasets.Split(x[:count], y[:count], x[count:], y[count:]), 2 if options.quick else 40
-    make = functools.partial(PBPRegressor, (WIDTH,), device=device, random_state=0)
+    split = datasets.Split(x[:count], y[:count], x[-TEST_ROWS:], y[-TEST_ROWS:])
+    paper = functools.partial(PBPRegressor.paper, hidden_layer_sizes=(WIDTH,), device=device, random_state=0)
+    models = {
+        _DEFAULT: PBPRegressor(device=device, random_state=0),
+        _SWEEP: paper(),
+        f"`paper(batch_size={step.BATCH})`": paper(batch_size=step.BATCH),
+    }
     return [
-        _fits(split, epochs, device, source, options.c_library),
+        _fits(models, split, source, options),
+        _prediction({name: models[name] for name in (_DEFAULT, _SWEEP)}, split, options),
         step.step_table(device),
-        _memory_mapped(make(n_estimators=1, n_epochs=epochs if device.type == "cuda" else epochs // 8 + 1), device),
-        _prediction(make, split, device, options.c_library),
+        _memory_mapped(count, device),
     ]
 
 
-def _fits(split: datasets.Split, epochs: int, device: torch.device, source: str, library: Path | None) -> Table:
-    def row(name: str, make: Callable[..., PBPRegressor], data: Any = split[:2], **options: Any) -> dict[str, Cell]:
-        model = make(hidden_layer_sizes=(WIDTH,), device=device, random_state=0, **options)
-        model.set_params(n_epochs=min(epochs, 3) if device.type == "cuda" else 1).fit(*data)  # compile off the clock
-        model.set_params(n_epochs=epochs)
-        cost = _cost(lambda: model.fit(*data), device, epochs * len(split.y))
+def _fits(models: dict[str, PBPRegressor], split: datasets.Split, source: str, options: argparse.Namespace) -> Table:
+    device = options.device
+    on_gpu = device.type == "cuda"
+
+    def row(name: str, model: PBPRegressor, X: Any, y: Any) -> Row:
+        some = slice(None if on_gpu else 20_000)  # a GPU compiles for the shapes
+        clone(model).set_params(n_epochs=3 if on_gpu else 1).fit(X[some], y[some])
+        cost = _cost(model, X, y, device)
         (scores,) = regression_scores(model.predict_distribution(split.X_test), split.y_test)
-        return (
-            {"Fit": name}
-            | cost
-            | {"RMSE": f"{scores['rmse']:.4f}", "Log-likelihood": f"{scores['log_likelihood']:.4f}"}
-        )
+        return {
+            "Fit": name,
+            **cost,
+            "RMSE": f"{scores['rmse']:.4f}",
+            "Log-likelihood": f"{scores['log_likelihood']:.4f}",
+        }
 
-    batches = functools.partial(PBPRegressor.paper, batch_size=step.BATCH)
-    rows = [row("`paper()`, the exact sweep", PBPRegressor.paper), row(f"`paper(batch_size={step.BATCH})`", batches)]
-    with mock.patch.object(training, "minibatch", step.CompiledMinibatch()):
-        rows.append(row("The same, its full steps under `torch.compile`", batches))
-    rows += [row("Default, one member", PBPRegressor, n_estimators=1), row("Default, 8 members", PBPRegressor)]
-    if device.type == "cuda":
+    rows = [row(name, model, split.X, split.y) for name, model in models.items()]
+    if on_gpu:
         tensors = [torch.tensor(part, device=device) for part in split[:2]]
-        rows.append(row("Default, one member, from device tensors", PBPRegressor, tensors, n_estimators=1))
-    if library:
-        theirs, sample = authors.Network(library, (FEATURES, WIDTH, 1)), 100_000
-        rate = sample / seconds_once(lambda: theirs.fit(split.X[:sample], split.y[:sample], 1), device)
+        rows.append(row("Default, from device tensors", clone(models[_DEFAULT]), *tensors))
+    if options.c_library:
+        theirs = authors.Network(options.c_library, (FEATURES, WIDTH, 1))
+        sample = min(len(split.y), 100_000)
+        each = seconds_once(lambda: theirs.fit(split.X[:sample], split.y[:sample], 1), device) / sample
         name = f"The C program, at its rate over {sample:,} rows"
-        rows.append({"Fit": name, "Seconds": epochs * len(split.y) / rate, "Rows a second": rate})
+        rows.append({"Fit": name, "Seconds": 40 * len(split.y) * each, "Epochs": 40})
+    megabytes = split.X.nbytes / 1e6
     method = (
-        f"{source} {len(split.y):,} × {FEATURES} float32 ({split.X.nbytes / 1e6:.0f} MB) in NumPy arrays, {WIDTH} "
-        f"hidden units, {epochs} epochs, scaling included, once compiled. Memory is the peak beyond the caller's "
-        "arrays. Targets: on an H100, 1 s for 8 members and 0.35 s for one from device tensors; on two cores, one "
-        "member at 30 times the C program's rate; at most two float32 copies of the data."
+        f"{source} {len(split.y):,} × {FEATURES} float32 ({megabytes:.0f} MB) in NumPy arrays, scaling included, once "
+        f"compiled. `paper()` has {WIDTH} hidden units. Memory is the peak beyond the caller's arrays."
     )
-    return Table("Fitting Year", method, rows)
+    what = f"The default on {'an H100' if on_gpu else 'two cores'}, s"
+    targets = [
+        Target(what, column(rows, "Seconds")[_DEFAULT], most=1 if on_gpu else 30),
+        Target("Host MB, against two copies of the rows", column(rows, "Host MB"), most=2 * megabytes),
+    ]
+    return Table("Fitting Year", method, rows, targets=targets)
 
 
-def _cost(call: Callable[[], object], device: torch.device, rows: int) -> dict[str, Cell]:
+def _cost(model: PBPRegressor, X: Any, y: Any, device: torch.device) -> Row:
     taken: list[float] = []
-    memory = peak_megabytes(lambda: taken.append(seconds_once(call, device)), device)
-    return {"Seconds": taken[0], "Rows a second": rows / taken[0], **memory}
+    memory = peak_megabytes(lambda: taken.append(seconds_once(lambda: model.fit(X, y), device)), device)
+    return {"Seconds": taken[0], "Epochs": len(model.history_), **memory}
 
 
-def _memory_mapped(model: PBPRegressor, device: torch.device) -> Table:
-    count, rows = datasets.YEAR_TRAINING_ROWS, []
+def _prediction(models: dict[str, PBPRegressor], split: datasets.Split, options: argparse.Namespace) -> Table:
+    device = options.device
+    on_gpu = device.type == "cuda"
+    x: Any = torch.randn(10**7, FEATURES, device=device) if on_gpu else split.X
+    precision = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("high" if on_gpu else precision)
+    rates = {
+        name: len(x) / seconds(functools.partial(model.predict, x, return_std=True), device)
+        for name, model in models.items()
+    }
+    torch.set_float32_matmul_precision(precision)
+    if options.c_library:
+        theirs = authors.Network(options.c_library, (FEATURES, WIDTH, 1))
+        rates["The C program"] = TEST_ROWS / seconds(lambda: theirs.predict(split.X_test), device)
+    kind = "a device tensor, tf32 allowed" if on_gpu else "a NumPy array"
+    method = f"Rows a second for `predict(X, return_std=True)` by those models, on {len(x):,} rows in {kind}."
+    targets = [Target("One network's rows a second on an H100", rates[_SWEEP], least=1e9)] if on_gpu else []
+    return Table("Prediction", method, [{**rates}], targets=targets)
+
+
+def _memory_mapped(count: int, device: torch.device) -> Table:
+    model = PBPRegressor((WIDTH,), n_estimators=1, n_epochs=3, device=device, random_state=0)
     with tempfile.TemporaryDirectory() as folder:
         x = np.lib.format.open_memmap(f"{folder}/x.npy", "w+", np.float32, (10 * count, FEATURES))
         y = np.empty(len(x), np.float32)
         for part in range(10):
-            x[part * count : (part + 1) * count], y[part * count : (part + 1) * count] = synthetic.rows(
-                count, FEATURES, part
-            )
+            some = slice(part * count, (part + 1) * count)
+            x[some], y[some] = synthetic.rows(count, FEATURES, part)
         x.flush()
-        for size in (count, 10 * count):
-            fit = functools.partial(model.fit, x[:size], y[:size])
-            rows.append({"Rows": size} | _cost(fit, device, model.n_epochs * size))
-    method = (
-        f"The default with one member and {model.n_epochs} epochs, on synthetic rows in a memory-mapped file in "
-        "the page cache. Target: ten times the rows take at most 11 times as long and under 1,000 MB of host memory."
-    )
-    return Table("Ten times Year, memory-mapped", method, rows)
-
-
-def _prediction(
-    make: Callable[..., PBPRegressor], split: datasets.Split, device: torch.device, library: Path | None
-) -> Table:
-    on_gpu, rows = device.type == "cuda", list[dict[str, Cell]]()
-    x: Any = torch.randn(10**7, FEATURES, device=device) if on_gpu else synthetic.rows(10**6, FEATURES)[0]
-    precision = torch.get_float32_matmul_precision()
-    torch.set_float32_matmul_precision("high" if on_gpu else precision)
-    plain = {"n_estimators": 1, "whiten": False, "heteroscedastic": False}
-    for name, options in (("One member, 90-100-1, no whitening", plain), ("Default, 8 members", {})):
-        model = make(n_epochs=1, **options).fit(split.X[:5000], split.y[:5000])
-        each = seconds(functools.partial(model.predict, x, return_std=True), device) / len(x)
-        rows.append({"Model": name, "Rows a second": 1 / each, "µs a row and member": 1e6 * each / model.n_estimators})
-    torch.set_float32_matmul_precision(precision)
-    if library:
-        theirs = authors.Network(library, (FEATURES, WIDTH, 1))
-        each = seconds(functools.partial(theirs.predict, split.X_test.astype(float)), device) / len(split.X_test)
-        rows.append({"Model": "The C program", "Rows a second": 1 / each, "µs a row and member": 1e6 * each})
-    kind = "a device tensor, tf32 allowed" if on_gpu else "a NumPy array"
-    method = (
-        f"`predict(X, return_std=True)` on {len(x):,} rows, {kind}. "
-        "Targets: 1e9 rows a second for one member on an H100; 15 times the C program for each member on two cores."
-    )
-    return Table("Prediction", method, rows)
+        model.fit(x[:2000], y[:2000])  # compile off the clock
+        rows: list[Row] = [{"Rows": size, **_cost(model, x[:size], y[:size], device)} for size in (count, len(x))]
+    method = f"One member with {WIDTH} hidden units, on synthetic rows in a memory-mapped file in the page cache."
+    small, large = column(rows, "Seconds").values()
+    targets = [
+        Target("Ten times the rows, times as long", large / small, most=11),
+        Target("Memory-mapped, host MB", column(rows, "Host MB"), most=1000),
+    ]
+    return Table("Ten times Year, memory-mapped", method, rows, targets=targets)

@@ -67,7 +67,7 @@ def test_the_gaussian_process_arm_learns_where_it_is_paid():
 
 def test_a_part_gives_its_table_and_its_picture(tmp_path):
     (table,) = decisions.run(Namespace(parts=["bandit"], quick=True, seeds=None, figures=tmp_path))
-    assert list(table.rows[0]) == [*bandit.ARMS, "Missed"]
+    assert list(table.rows[0]) == list(bandit.ARMS)
     assert (tmp_path / table.figure).read_bytes().startswith(b"\x89PNG")
 
 

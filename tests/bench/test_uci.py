@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from aebgpu import PBPRegressor, datasets
-from bench.accuracy import published, splits, uci
+from bench.accuracy import paper, published, splits
 
 
 def test_each_split_is_scored_by_its_own_model():
@@ -24,7 +24,7 @@ def test_each_split_is_scored_by_its_own_model():
 def test_level_with_the_c_program_allows_two_percent_on_power(rmse, log_likelihood, is_level):
     assert published.C_RMSE["power"][0] * 1.02 == pytest.approx(4.2085, abs=1e-4)
     result = splits.Result(np.array([rmse]), np.array([log_likelihood]), np.array([0.9]), 1.0)
-    assert uci.matches_c_program("power", result) == is_level
+    assert paper.matches_c_program("power", result) == is_level
 
 
 def test_the_full_protocol_has_165_fits():
