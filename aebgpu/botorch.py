@@ -167,8 +167,9 @@ class _Process:
         if X.shape[-2] == 1:
             return mean, total[..., None]
 
-        terms = (factor.permute(2, 1, 0) for factor in self._sampler.factors(inputs, parts, outputs, located=1))
-        deviations = likelihood.draws(outputs, *terms).T.unflatten(0, mean.shape) - mean[..., None]
+        own, doubt = (factor.permute(2, 1, 0) for factor in self._sampler.factors(inputs, parts, outputs, located=1))
+        by_term = torch.cat([likelihood.draws(outputs, own, 0 * own), likelihood.draws(outputs, 0 * doubt, doubt)])
+        deviations = by_term.T.unflatten(0, mean.shape) - mean[..., None]
         shared = (1 - torch.finfo(X.dtype).eps ** 0.5) * var  # a little less, as candidates may repeat
         root = deviations * (shared / deviations.square().sum(-1)).sqrt()[..., None]
         return mean, root @ root.mT + (total - shared).diag_embed()

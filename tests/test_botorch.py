@@ -159,7 +159,6 @@ def test_hypervolume_and_thompson_sampling_prefer_the_ridge(model, data, monkeyp
     assert hills(chosen)[:, 0].min() > 4.7
 
 
-@pytest.mark.xfail(strict=True, reason="the regressor takes a lone far target for a placeholder")
 def test_one_point_far_above_the_others_is_kept():
     X = points(30)
     Y = X[:, :1].clone()

@@ -44,7 +44,6 @@ def evaluate(run):
     return evaluate
 
 
-@pytest.mark.xfail(strict=True, reason="rows of one day fall in different folds, so the intervals are too narrow")
 def test_other_days_are_predicted_as_well_as_without_the_date(random, fit, evaluate):
     def daily(values):
         return values.repeat(12)

@@ -67,8 +67,9 @@ def test_module_and_functions_are_differentiable_in_raw_units(fitted):
     f, step = model.sample_functions(50, random_state=0), torch.tensor([0, 2.0, 0, 0])
     for function in (lambda x: model.to_module()(x).mean, f):
         (slope,) = torch.autograd.grad(function(x).sum(), x)
-        difference = (function(x + step) - function(x - step)).sum().item() / 4
-        assert slope[:, 1].sum().item() == pytest.approx(difference, rel=0.01)
+        differences = torch.stack([(function(row + step) - function(row - step)).sum() / 4 for row in x[:, None]])
+        assert slope.isfinite().all()
+        assert (slope[:, 1] / differences - 1).abs().median() < 0.01  # some row's step may span a kink
 
 
 def test_bad_arguments(fitted):

@@ -110,9 +110,8 @@ def test_log_prob_is_what_it_says(target, data):
     found = np.exp(along(model, "log_prob", values.clip(low, high))) * np.diff(edges, axis=0)
     if target == "auto":  # a density without bounds, of the same mean and variance
         z = (values - d.mean) / d.std
-        np.testing.assert_allclose(
-            [(found * z**power).sum(0) for power in range(3)], [[1], [0], [1]] * z[0] ** 0, atol=1e-3
-        )
+        total, mean, var = ((found * z**power).sum(0) for power in range(3))
+        np.testing.assert_allclose([total - 1, mean, (var - 1).clip(max=0 if data == "share" else None)], 0, atol=1e-3)
         return
     is_inside = (edges[:-1] >= low) & (edges[1:] < high)
     np.testing.assert_allclose(found[is_inside], mass[is_inside], rtol=1e-3, atol=1e-7)

@@ -183,7 +183,7 @@ class PBPRegressor(RegressorMixin, PBPEstimator):
             check_support(values, 0, 1 if target == "share" else math.inf, target == "count")
         is_placeholder = np.zeros(len(y), bool)
         for column, known in zip(values.numpy().T, _known_ranges(likelihood, call.streaming), strict=True):
-            is_placeholder |= find_placeholders(column, target == "auto", known)
+            is_placeholder |= find_placeholders(column, target != "auto", known)
         return Targets(y, likelihood, ~is_placeholder if is_placeholder.any() else None)
 
     def __sklearn_tags__(self) -> Any:

@@ -131,12 +131,17 @@ class Support(NamedTuple):
         return y.round() if self.is_whole else y
 
     def variances(self, members: Members) -> tuple[Tensor, Tensor]:
-        """(rows, targets) in float64: the epistemic and the aleatoric one. Two bounds may not leave room for them."""
+        """(rows, targets) in float64: the epistemic and the aleatoric one.
+
+        Two bounds may not leave room for them, and whole numbers may need more.
+        """
         epistemic = torch.addcmul(members.var.double(), members.deviation, members.deviation).mean(1)
         aleatoric = members.noise.double().mean(1) * self.noise.total_var
-        if not self.has_two_bounds:
+        if not (self.has_two_bounds or self.is_whole):
             return epistemic, aleatoric
-        kept = self.components(members).variance_within(self.low, self.high) / (epistemic + aleatoric)
+        mixed = self.components(members)
+        total = self._variance_as_count(mixed) if self.is_whole else mixed.variance_within(self.low, self.high)
+        kept = total / (epistemic + aleatoric)
         return kept * epistemic, kept * aleatoric
 
     def components(self, members: Members, censored: bool = True) -> Components:
@@ -156,11 +161,17 @@ class Support(NamedTuple):
         kept = 1 / (reach / _MOST_REACH).clamp(min=1)
         variances = variances + (1 - kept.square()) * deviations.square()
         deviations = kept * deviations
-        if self.is_whole:  # whole numbers with a mean m below one vary by m (1 − m) at least
-            means = (below + deviations) * self.scale
-            variances = variances.maximum(means * (1 - means) / self.scale.square())
+        if self.is_whole:
+            means, stds = _before_rounding((below + deviations) * self.scale, variances * self.scale.square())
+            return Components(shares, self.standard(means), stds / self.scale)
         shifts, stds = _matched(below + deviations, above - deviations, variances.sqrt(), self.has_two_bounds)
         return Components(shares, centre + deviations + shifts, stds)
+
+    def _variance_as_count(self, mixed: Components) -> Tensor:
+        stds = mixed.stds * self.scale
+        means, _, squares = _as_count(torch.addcmul(self.shift, mixed.means, self.scale), stds)
+        var = (mixed.shares * squares).sum(0) - (mixed.shares * means).sum(0).square()
+        return var.maximum(1e-6 * stds.amin(0).square()) / self.scale.square()
 
 
 def _matched(below: Tensor, above: Tensor, stds: Tensor, has_two_bounds: bool) -> tuple[Tensor, Tensor]:
@@ -170,11 +181,7 @@ def _matched(below: Tensor, above: Tensor, stds: Tensor, has_two_bounds: bool) -
     """
     room = torch.minimum(below, above).clamp(min=1e-30)
     log_ratio = (room / stds).log()
-    place = (log_ratio.clamp(*_LOG_RATIOS) - _LOG_RATIOS[0]) * ((_TABLE_SIZE - 1) / (_LOG_RATIOS[1] - _LOG_RATIOS[0]))
-    before = place.floor().clamp(max=_TABLE_SIZE - 2)
-    table = torch.from_numpy(_table()).to(stds)
-    start, end = table[before.long()], table[before.long() + 1]
-    alpha = start + (place - before) * (end - start)
+    alpha = _alpha(log_ratio)
     matched_stds = room / _rectified_mean(alpha)
     if has_two_bounds:
         width = ((below + above) / matched_stds).clamp(max=40)
@@ -187,9 +194,47 @@ def _matched(below: Tensor, above: Tensor, stds: Tensor, has_two_bounds: bool) -
     return torch.where(below <= above, -outward, outward), torch.where(is_near, matched_stds, stds)
 
 
+def _before_rounding(mean: Tensor, var: Tensor) -> tuple[Tensor, Tensor]:
+    """The means and standard deviations of Gaussians that have this mean, and about this variance, as counts."""
+    var = var.maximum(mean * (1 - mean))  # whole numbers vary no less
+    var = (var - _normal_cdf(_alpha((mean * var.rsqrt()).log())) / 12).maximum(var / 2)
+    shift, std = _matched(mean, torch.full_like(mean, 1e30), var.sqrt(), has_two_bounds=False)
+    centre = mean + shift
+    for _ in range(3):  # Newton's method on the logarithm
+        rounded, slope, _ = _as_count(centre, std)
+        step = (mean / rounded).log() * rounded / slope
+        centre = centre + std * step.nan_to_num(0, 0, 0).clamp(-1, 1)
+    return centre, std
+
+
+def _as_count(centre: Tensor, std: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Of Gaussians censored at zero and rounded: the mean, its slope by centre / std, and the mean square.
+
+    They are Σ P(k − ½) and Σ (2 k − 1) P(k − ½), where P(t) is the mass above t. From k = 3 on, the sums are integrals
+    with the correction of Euler and Maclaurin, which a Gaussian much narrower than one does not need.
+    """
+    one, two, rest = ((centre - edge) / std for edge in (0.5, 1.5, 2))
+    above = _normal_cdf(rest)
+    excess = std * _rectified_mean(rest)
+    grain = std.square().clamp(max=1 / 12)
+    lost = grain * _normal_density(rest) / (2 * std)
+    mean = _normal_cdf(one) + _normal_cdf(two) + excess - lost
+    slope = _normal_density(one) + _normal_density(two) + std * above
+    square = _normal_cdf(one) + 3 * _normal_cdf(two) + (centre + 2) * excess + (std.square() + grain) * above - 4 * lost
+    return mean, slope, square
+
+
+def _alpha(log_ratio: Tensor) -> Tensor:
+    """The α at which max(N(α, 1), 0) has this ratio of its mean to its standard deviation."""
+    place = (log_ratio.clamp(*_LOG_RATIOS) - _LOG_RATIOS[0]) * ((_TABLE_SIZE - 1) / (_LOG_RATIOS[1] - _LOG_RATIOS[0]))
+    before = place.floor().clamp(max=_TABLE_SIZE - 2)
+    table = torch.from_numpy(_table()).to(log_ratio)
+    start, end = table[before.long()], table[before.long() + 1]
+    return start + (place - before) * (end - start)
+
+
 @functools.cache
 def _table() -> np.ndarray:
-    """The α at which max(N(α, 1), 0) has each ratio of its mean to its standard deviation."""
     alpha = np.linspace(-7, 7, 8 * _TABLE_SIZE)
     mean = alpha * special.ndtr(alpha) + np.exp(-0.5 * alpha**2) / math.sqrt(2 * math.pi)
     var = alpha * mean + special.ndtr(alpha) - mean**2

@@ -272,7 +272,8 @@ class Regression(Likelihood):
         support = self.support
         if not support.is_bounded:
             return lifted
-        clearance = (_CLEARANCE * std + _DOUBTFUL_CLEARANCE * outputs.doubt.sqrt()).minimum(support.widest_clearance)
+        doubt_std = (outputs.doubt + 1e-30).sqrt()  # whose gradient is finite
+        clearance = (_CLEARANCE * std + _DOUBTFUL_CLEARANCE * doubt_std).minimum(support.widest_clearance)
         return lifted.clamp(support.low + clearance, support.high - clearance)
 
     def _members(self, outputs: Outputs) -> Members:

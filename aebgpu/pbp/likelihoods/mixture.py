@@ -78,9 +78,9 @@ class Mixture:
     def log_prob(self, y: Any) -> Any:
         """The log-likelihood of each value of `y`, which is shaped like `mean`.
 
-        Under `target="auto"` and `"real"` it is the log density of the mixture without bounds, which has the same
-        mean and variance. Under `"positive"` and `"share"` it is a log density between the bounds, and a log
-        probability on them. Under `"count"` it is a log probability.
+        Under `target="auto"` and `"real"` it is the log density of the mixture without bounds. That has the same mean,
+        and the same variance unless a share's two bounds leave less room. Under `"positive"` and `"share"` it is a log
+        density between the bounds, and a log probability on them. Under `"count"` it is a log probability.
         """
         y = self._read(y)
         if self._is_declared:
@@ -180,7 +180,8 @@ class Mixture:
         edges = self._support.raw(centre + width * torch.lerp(first, last, steps).sinh())
         edges = torch.cat([edges, y[None]]).sort(0).values
         middles = (edges[1:] + edges[:-1]) / 2
-        below = self._bounded(middles, mixed.cdf(self._support.standard(middles)))
+        nodes = (edges[1:].ceil() + edges[:-1].floor()) / 2 if self._support.is_whole else middles
+        below = self._bounded(middles, mixed.cdf(self._support.standard(nodes)))
         return ((below - (middles > y).double()).square() * edges.diff(dim=0)).sum(0)
 
     def _read(self, y: Any) -> Tensor:

@@ -12,7 +12,7 @@ _WEIGHT_DRAWS = 16
 
 
 class Factors(NamedTuple):
-    """Two matrices (outputs, rows, terms). Times one standard normal vector, each gives a draw's deviations."""
+    """Two matrices (outputs, rows, terms). Times a standard normal vector, each gives a draw's deviations."""
 
     own: Tensor
     """For the members' scatter and variances."""
@@ -27,8 +27,9 @@ class Sampler:
     def __init__(self, ensemble: Ensemble, generator: torch.Generator) -> None:
         self._ensemble = ensemble
         self._layers = [_drawn_layers(view, generator) for view, _ in ensemble.voting]
-        head_terms = 0 if ensemble.head is None else len(ensemble.head.matrix) + 1
+        head_terms = 0 if ensemble.head is None else 2 * len(ensemble.head.matrix) + 1
         self.terms = ensemble.members + _WEIGHT_DRAWS + head_terms
+        """Of both factors."""
         widest = max(max(view.shape.sizes) for view, _ in ensemble.voting)
         self.numbers_a_row = 6 * _WEIGHT_DRAWS * widest
         """That the drawn networks hold at once: a layer's inputs, their ReLU and its outputs, for both signs."""
@@ -47,21 +48,15 @@ class Sampler:
         scatter = (mean - mean.mean(0)).permute(2, 1, 0) / len(mean) ** 0.5
         wobble = _with_variance(self._wobble(inputs)[:located], parts.var[..., :located].mean(0).T[..., None])
         if ensemble.head is None:
-            of_views = torch.cat([scatter, wobble], -1)
-            return Factors(of_views, torch.zeros_like(of_views))
+            return Factors(torch.cat([scatter, wobble], -1), scatter[..., :0])
 
         head = parts.head_factor.expand(located, -1, -1)
         head_var = parts.head_factor.square().sum(1, keepdim=True)
         familiar = _with_variance(head, head_var.clamp(max=ensemble.head.familiar))
         own_doubt, dispute = ensemble.head.doubts(head_var, parts.difference)
         share = ensemble.head_share
-        own = [scatter, (1 - share) * wobble, share * familiar, torch.zeros_like(scatter[..., :1])]
-        doubt = [
-            torch.zeros_like(scatter),
-            torch.zeros_like(wobble),
-            _with_variance(head, own_doubt),
-            dispute.T[..., None],
-        ]
+        own = [scatter, (1 - share) * wobble, share * familiar]
+        doubt = [_with_variance(head, own_doubt), dispute.T[..., None]]
         return Factors(torch.cat(own, -1), torch.cat(doubt, -1))
 
     def _wobble(self, inputs: Tensor) -> Tensor:
