@@ -77,6 +77,7 @@ def _most_probable(z: np.ndarray, y: np.ndarray, weight: np.ndarray) -> np.ndarr
     start = _prior_logs(inputs)
     latitude = np.r_[2, 3, 4, np.full(inputs, 1.2)]
     products = z @ z.T / inputs
+    surplus = (weight.sum() - rows) / 2  # a row's likelihood to the power of its weight has this much more log noise
 
     def loss(logs: np.ndarray) -> tuple[float, np.ndarray]:
         """(yᵀK⁻¹y + log |K|) / 2, whose derivative by the covariance K is (K⁻¹ − K⁻¹y yᵀK⁻¹) / 2."""
@@ -98,10 +99,11 @@ def _most_probable(z: np.ndarray, y: np.ndarray, weight: np.ndarray) -> np.ndarr
         by_variances = [
             np.vdot(by_covariance, matern),
             linear * np.vdot(by_covariance, products),
-            noise * (by_covariance.diagonal() / weight).sum(),
+            noise * (by_covariance.diagonal() / weight).sum() + surplus,
         ]
         away = (logs - start) / latitude
-        value = 0.5 * np.vdot(solved, y) / y.shape[1] + np.log(lower.diagonal()).sum() + 0.5 * away @ away
+        misfit = 0.5 * np.vdot(solved, y) / y.shape[1]
+        value = misfit + np.log(lower.diagonal() * weight**0.5).sum() + surplus * logs[2] + 0.5 * away @ away
         return value / rows, (np.r_[by_variances, by_lengths] + away / latitude) / rows
 
     bounds = [(-8, 8), (-10, 5), (-14, 2), *[(-7, 3)] * inputs]

@@ -38,6 +38,7 @@ class Data:
         self.weight = None if weight is None else weight[self._kept]
         self.units: np.ndarray | None = None
         """For each row, a number that it shares with the rows that must be in its fold."""
+        self.by_date = False
         self.tally_folds: np.ndarray | None = None
 
     def __len__(self) -> int:
@@ -49,6 +50,14 @@ class Data:
             return Mass(len(self), len(self), 1.0)
         total = float(self.weight.sum())
         return Mass(len(self), total, float(self.weight / total @ self.weight))
+
+    @property
+    def rows_a_unit(self) -> float:
+        """The size of a typical row's unit, where the rows of one say little more than one row does."""
+        if self.units is None or self.by_date:
+            return 1.0
+        sizes = np.unique(self.units, return_counts=True)[1]
+        return float(sizes @ sizes / len(self))
 
     def kept(self, values: np.ndarray) -> np.ndarray:
         """Of one value for each of the caller's rows."""

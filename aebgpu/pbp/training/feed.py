@@ -115,6 +115,7 @@ class Feed:
         members = model.ensemble.members
         all_rows, all_chunks = zip(*ranks.gather((len(data), chunk_count(data, model))), strict=True)
         self.chunk_count = max(all_chunks)
+        self.rows_a_unit = max(ranks.gather(data.rows_a_unit))
 
         own_folds = folds(data, sum(all_rows), validation_fraction, members, model.seed, ranks.distributed)
         fold_sizes = [len(fold) for fold in own_folds]

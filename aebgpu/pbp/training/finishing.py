@@ -45,7 +45,7 @@ def finish(model: Model, feed: Feed, ranks: Ranks, with_head: bool, thorough: bo
             sources.append(_as_source(fitted, sources[0]))
         targets = held.targets.cpu()
         weight = held.weights.cpu().double()
-        weight = weight * (weight.sum() / weight.square().sum())
+        weight = weight * (weight.sum() / weight.square().sum() / feed.rows_a_unit)
         shares = _best_shares(sources, fitted is not None, model.likelihood, targets, weight)
     model = _with_shares(model, shares, units)
     others = _others(model.ensemble, held, model.likelihood.located)

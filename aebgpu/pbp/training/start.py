@@ -76,7 +76,7 @@ def start(given: Given, seed: int, ranks: Ranks) -> tuple[Model, Data]:
     data, mass = training_data(given, columns, table, ranks)
     columns = with_crossed_tallies(columns, tallied, data, given.likelihood, mass, ranks)
     designs = recipe.designs(settings, mass.rows, given.likelihood.outputs, young)
-    members = recipe.members(settings, mass.effective_rows, young)
+    members = recipe.members(settings, mass.effective_rows / max(ranks.gather(data.rows_a_unit)), young)
     _check_limits([design.shape(len(columns.levels), given.likelihood) for design in designs], members)
     likely_shapes = [design.shape(2 * len(columns.levels), given.likelihood) for design in designs]
     device = device_for(given, likely_shapes, members, mass.rows, ranks)
@@ -129,6 +129,7 @@ def training_data(given: Given, columns: Columns, table: Table, ranks: Ranks) ->
             raise ValueError("groups has only one group, so no group can be held out. Give at least two, or none.")
     elif given.settings.validation_fraction and not given.streaming:
         by_date = units_of_dates(data, columns)
+        data.by_date = by_date is not None
         data.units = ranks.attempt(lambda: units_of_copies(data) if by_date is None else by_date)
     return data, functools.reduce(Mass.merge, ranks.gather(data.mass))
 
