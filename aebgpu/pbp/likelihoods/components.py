@@ -19,6 +19,7 @@ _LOG_RATIOS = -9.0, math.log(6)  # the table's range of a component's distance f
 _TABLE_SIZE = 1024
 _MOST_REACH = 0.8  # of the way from the mixture's mean to a bound
 _MOST_STEPS = 100
+_WIDEST = 8  # times the distance between two bounds, on which nearly all the mass then lies
 
 
 class Members(NamedTuple):
@@ -184,6 +185,7 @@ def _matched(below: Tensor, above: Tensor, stds: Tensor, has_two_bounds: bool) -
     alpha = _alpha(log_ratio)
     matched_stds = room / _rectified_mean(alpha)
     if has_two_bounds:
+        matched_stds = matched_stds.minimum(_WIDEST * (below + above))
         width = ((below + above) / matched_stds).clamp(max=40)
         for _ in range(4):
             mean = _rectified_mean(alpha) - _rectified_mean(alpha - width)

@@ -30,6 +30,7 @@ _LIFTS = 1e-3 * np.sinh(np.linspace(-22, 22, 111))
 _LEAST_EXPLAINED = 0.9  # of the training rows' squared errors, by the predicted variance
 _TOTAL_LEEWAY = 0.015  # of a bounded target's total
 _MOST_SURPRISE = 16.0
+_FARTHEST = 5.0
 _TRACE = 1e-6
 _STALE_SCALE = 2.0
 
@@ -87,7 +88,9 @@ class Regression(Likelihood):
         return ((y - self.shift) / self.scale).clamp(-MAX_INPUT, MAX_INPUT)
 
     def as_outputs(self, targets: Tensor) -> Tensor:
-        return targets.clamp(-MAX_ERROR, MAX_ERROR)
+        """Far from zero, a bounded target's value is a rare event. Another's would only derail least squares."""
+        reach = torch.where(self.low.isfinite(), MAX_ERROR, _FARTHEST).to(targets)
+        return targets.clamp(-reach, reach)
 
     def loss(self, outputs: Outputs, targets: Tensor, shares: Tensor) -> Tensor:
         """Under a Student's t, at its best scale."""

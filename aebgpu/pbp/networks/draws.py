@@ -35,9 +35,9 @@ class Sampler:
         """That the drawn networks hold at once: a layer's inputs, their ReLU and its outputs, for both signs."""
 
     def normals(self, outputs: int, count: int, generator: torch.Generator) -> Tensor:
-        """(outputs, terms, count). The outputs share the members and the networks, but not the head's weights."""
+        """(outputs, terms, count). Given the member, the outputs are independent, as in the predictions."""
         normals = torch.randn(outputs, self.terms, count, generator=generator, dtype=torch.float32)
-        shared = self._ensemble.members + _WEIGHT_DRAWS
+        shared = self._ensemble.members
         normals[1:, :shared] = normals[0, :shared]
         return normals
 

@@ -65,16 +65,16 @@ class View:
         first[..., -1] = 1 / prior_var
         return precision
 
-    def forgotten(self, retention: float, prior_var: float) -> Self:
-        """With only that share of what it has learnt about the weights' precisions and the noise."""
+    def forgotten(self, retention: float, noise_retention: float, prior_var: float) -> Self:
+        """With only those shares of what it has learnt about the weights' precisions and the noise."""
         stack = Stack(self.shape, self.mean, self.var.clone(), self.noise.clone())
-        forget(stack, self.prior_precision(prior_var), retention, retention)
+        forget(stack, self.prior_precision(prior_var), retention, noise_retention)
         return dataclasses.replace(self, var=stack.var, noise=stack.noise, absorbed=int(self.absorbed * retention))
 
     def restarted(self, prior_var: float) -> Self:
         """With the prior's variances and noise."""
         noise = start_noise(self.shape, len(self.mean)).to(self.mean.device)
-        return dataclasses.replace(self.forgotten(0, prior_var), noise=noise)
+        return dataclasses.replace(self.forgotten(0, 0, prior_var), noise=noise)
 
     def converted(self, inputs: Affine, outputs: Affine | None, prior_var: float) -> Self:
         """The same networks, as nearly as independent weights allow, on plain inputs and outputs in new units."""

@@ -28,6 +28,7 @@ from aebgpu.pbp.training.start import (
 _SMALL_FIT = 200
 _RESCALE_GROWTH = 1.25
 _STALE_RATIO = 4.0
+_NOISE_RETENTION = 0.2
 
 
 def continued(model: Model, given: Given, ranks: Ranks) -> tuple[Model, Data]:
@@ -85,6 +86,8 @@ def rescaled(model: Model, settings: Settings) -> Model:
         views = tuple(view.restarted(settings.prior_var) for view in views)
     elif not is_young:
         views = tuple(view.converted(inputs, outputs, settings.prior_var) for view in views)
+    if settings.retention < 1:  # the early errors are no guide to the noise any more
+        views = tuple(view.forgotten(1, _NOISE_RETENTION, settings.prior_var) for view in views)
     model = dataclasses.replace(model, scaling=scaling, likelihood=likelihood)
     head = model.ensemble.head and _converted_head(
         model, model.ensemble.head, inputs, outputs, is_young or was_constant

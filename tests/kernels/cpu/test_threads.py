@@ -74,6 +74,7 @@ def test_an_error_in_another_thread_is_raised(monkeypatch):
         threads.run_in_parallel(lambda thread, _threads: 1 / (thread - 1), 2, 10**9)
 
 
+@pytest.mark.skipif(signal.getsignal(signal.SIGINT) is signal.SIG_IGN, reason="a background job ignores Ctrl-C")
 @pytest.mark.parametrize("operation", ["sweep", "minibatch", "predict"])
 def test_ctrl_c_stops_a_kernel_part_of_the_way(operation):
     """The rows would take many seconds. Each adds a half to the noise's `a`, or fills in its place in `out`."""
