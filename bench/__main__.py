@@ -37,6 +37,8 @@ def main(arguments: list[str]) -> None:
     if tables:
         print(report.machine(options.device), *(table.markdown() for table in tables), sep="\n\n")
         print("", *(target.verdict() for table in tables for target in table.targets), sep="\n")
+        if options.quick:
+            print("The targets are meant for a run without --quick.")
         shown = [
             re.sub(r"^.*/(?=.)", "", argument) for argument in arguments if argument != "--publish"
         ]  # no local paths
