@@ -131,7 +131,6 @@ def _by_table(title: str, group: list[Result], methods: list[str]) -> Table:
         if problem.is_regression:
             row["CRPS ratio"] = result.ratio("crps", against=_UNCERTAIN)
             row["90% coverage"] = f"{scores[OURS]['coverage']:.1%}"
-            row["Coverage, CatBoost"] = f"{scores[_UNCERTAIN]['coverage']:.1%}"
         row |= {f"Seconds, {method}": scores[method]["seconds"] for method in methods}
         rows.append(row | {"Model file, MB": scores[OURS]["megabytes"], "Source": problem.source})
     return Table(
