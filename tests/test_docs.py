@@ -1,6 +1,7 @@
 import doctest
 import inspect
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -9,22 +10,38 @@ import pytest
 import torch
 
 import aebgpu
+from aebgpu.cli import main
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 
 
-def examples(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
+def examples(page, language="python"):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
 def test_examples_run(page, tmp_path, monkeypatch):
+    """A page's commands run after its Python, which makes their files."""
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
     names = {}
     for example in examples(page):
         exec(compile(example, page.name, "exec"), names)
+    for command in re.findall(r"^aebgpu (.*)", "".join(examples(page, "sh")), re.MULTILINE):
+        assert main(shlex.split(command, comments=True)) == 0
+
+
+def test_the_table_of_parameters_has_them_all_with_their_defaults():
+    section = (ROOT / "docs" / "estimators.md").read_text(encoding="utf-8").split("## Parameters")[1].split("##")[0]
+    defaults = {}
+    of_paper = {}
+    for names, values, in_paper in re.findall(r"^\| (`.*?)\|(.*?)\|(.*?)\|", section, re.MULTILINE):
+        names = re.findall(r"\w+", names)
+        defaults.update(zip(names, eval(f"[{values.replace('`', '')}]"), strict=True))
+        of_paper.update(zip(names, eval(f"[{in_paper.replace('`', '')}]"), strict=False))
+    assert defaults == aebgpu.PBPRegressor().get_params()
+    assert defaults | of_paper == aebgpu.PBPRegressor.paper().get_params()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
