@@ -10,7 +10,7 @@ nav:
   - index.md
   - Tables: [estimators.md, columns.md, method.md, decisions.md, large-data.md, cli.md, serving.md]
   - Networks: [layers.md, prior.md]
-  - Benchmarks: [benchmarks.md]
+  - Benchmarks: [benchmarks.md, accuracy.md, speed.md]
   - Reference: [api.md, gpu.md, datasets.md, model-file.md, architecture.md]
 
 plugins:

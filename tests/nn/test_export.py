@@ -36,6 +36,7 @@ def test_exports_as_ordinary_operators_for_any_number_of_rows(make, tmp_path):
     assert_close(tuple(map(torch.from_numpy, results)), expected, rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch no longer has the old tracer")
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
 def test_the_old_tracer_records_the_arithmetic_too():
     layer = nn.LinearReLU(3, 2).requires_grad_(False)
