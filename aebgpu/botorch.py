@@ -161,13 +161,15 @@ class _Process:
         assert isinstance(likelihood, Regression)
         inputs = model.inputs(X.flatten(0, -2))
         parts = model.ensemble.parts(inputs, in_torch)
-        outputs = model.ensemble.pool(parts)
+        ignorance = model.ignorance.variance(X.flatten(0, -2))
+        outputs = model.ensemble.pool(parts).doubting(ignorance)
         mean, var = (each.view(X.shape[:-1]) for each in likelihood.moments(outputs))
         total = likelihood.mean_and_std(outputs)[1].view_as(var).square() if with_noise else var
         if X.shape[-2] == 1:
             return mean, total[..., None]
 
-        own, doubt = (factor.permute(2, 1, 0) for factor in self._sampler.factors(inputs, parts, outputs, located=1))
+        factors = self._sampler.factors(inputs, parts, outputs, ignorance, located=1)
+        own, doubt = (factor.permute(2, 1, 0) for factor in factors)
         by_term = torch.cat([likelihood.draws(outputs, own, 0 * own), likelihood.draws(outputs, 0 * doubt, doubt)])
         deviations = by_term.T.unflatten(0, mean.shape) - mean[..., None]
         shared = (1 - torch.finfo(X.dtype).eps ** 0.5) * var  # a little less, as candidates may repeat

@@ -13,15 +13,14 @@ from torch import Tensor
 
 from aebgpu.kernels.caching import cached_property
 from aebgpu.kernels.constants import MAX_RAW_VALUE
-from aebgpu.kernels.encoding import GAP
 from aebgpu.ops import cost
 from aebgpu.ops.pbp.encode import encode, encoded
 from aebgpu.ops.pbp.predict import predict_all
 from aebgpu.pbp.inputs import arrays
 from aebgpu.pbp.inputs.arrays import Table
-from aebgpu.pbp.inputs.categories import UNSEEN
 from aebgpu.pbp.inputs.columns import Columns
 from aebgpu.pbp.inputs.frames import Frame
+from aebgpu.pbp.inputs.ignorance import Ignorance
 from aebgpu.pbp.inputs.scaling import Scaling
 from aebgpu.pbp.likelihoods.base import Likelihood
 from aebgpu.pbp.modes import ordinary_tensors
@@ -77,8 +76,7 @@ class Model:
     """Passes through rows so far. With the seed, it keys the next one's order."""
     mass: Mass
     watch: Watch
-    ignorance: Tensor
-    """(2, features) float32: the variance that a row gains from a first gap in each, and from an unseen category."""
+    ignorance: Ignorance
 
     @property
     def device(self) -> torch.device:
@@ -106,27 +104,11 @@ class Model:
         return self.outputs(features, encoded(features, self.scaling.encoding, self.scaling.variance.dtype), in_torch)
 
     def outputs(self, features: Tensor, inputs: Tensor, run: Run) -> Outputs:
-        outputs = self.ensemble(inputs, run)
-        return outputs._replace(doubt=outputs.doubt + self.unknown(features))
-
-    def unknown(self, features: Tensor) -> Tensor:
-        """(rows, 1): the variance that comes from values which training never showed."""
-        from_gap, from_unseen = self.ignorance
-        otherwise = 0 if self.columns.all_numbers else (features == UNSEEN) * from_unseen
-        return torch.where(features.isnan(), from_gap, otherwise).sum(1, keepdim=True)
+        return self.ensemble(inputs, run).doubting(self.ignorance.variance(features))
 
     def knowing_its_ignorance(self) -> "Model":
-        """Such a value could have been any, so it adds all the variance that its column explains."""
-        origins = torch.tensor(self.columns.origins)
-        of_column = torch.from_numpy(self._column_variances)[origins] / self.likelihood.located
-        weight = self.scaling.seen.weight
-        is_own = torch.arange(len(origins)) < (len(self.columns.used) or self.columns.count)
-        encoding = self.scaling.encoding
-        has_flag = torch.isin(torch.arange(len(origins)), encoding.source[encoding.level == GAP].cpu())
-        knows_gaps = has_flag & (weight < weight.max() * (1 - 1e-12))
-        is_category = torch.tensor([UNSEEN in levels for levels in self.columns.levels])
-        ignorance = of_column * torch.stack([is_own & ~knows_gaps, is_category])
-        return dataclasses.replace(self, ignorance=ignorance.to(self.device, torch.float32))
+        ignorance = Ignorance.of(self.columns, self.scaling, self._explained / self.likelihood.located)
+        return dataclasses.replace(self, ignorance=map_tensors(ignorance, lambda tensor: tensor.to(self.device)))
 
     def for_each_block(
         self, source: Frame | Table, consume: Callable[[slice, tuple[Tensor, Tensor]], None], size: int = 0
@@ -159,19 +141,21 @@ class Model:
     @property
     def importances(self) -> np.ndarray:
         """One for each of the caller's columns, summing to one."""
-        return self._column_variances / self._column_variances.sum()
+        by_column = np.bincount(self.columns.origins, self._explained.numpy(), self.columns.count)
+        return by_column / by_column.sum()
 
     @cached_property
     @ordinary_tensors()
-    def _column_variances(self) -> np.ndarray:
-        by_input = sensitivity(self.ensemble, self.scaling.variance, self.likelihood.located).double().cpu().numpy()
-        columns = np.array(self.columns.origins)[self.scaling.feature.cpu().numpy()]
-        return np.bincount(columns, by_input + 1e-300, self.columns.count)
+    def _explained(self) -> Tensor:
+        """(features,) on the CPU: the variance of the outputs that comes from each."""
+        by_input = sensitivity(self.ensemble, self.scaling.variance, self.likelihood.located).double().cpu()
+        return self.scaling.feature.cpu().bincount(by_input + 1e-300, len(self.columns.levels))
 
     def _numbers_a_row(self, more: int) -> int:
         """On a CPU, blocks a few times the cache's size make up for the overhead of torch's calls."""
         head = 0 if self.ensemble.head is None else 3 * len(self.ensemble.head.matrix)
-        numbers = 2 * self.scaling.encoding.width + head + 16 * self.ensemble.members * self.likelihood.outputs + more
+        inputs = 2 * self.scaling.encoding.width + 6 * len(self.columns.levels)
+        numbers = inputs + head + 16 * self.ensemble.members * self.likelihood.outputs + more
         return max(numbers // (2 if self.device.type == "cuda" else 6), 1)
 
     @cached_property

@@ -100,6 +100,14 @@ def test_a_straight_line_goes_on_beyond_the_rows(make, random):
     np.testing.assert_allclose(model.predict([[-2], [12]]), [-11, 31], atol=1)
 
 
+def test_the_doubt_takes_over_where_the_mean_levels_off(make, random):
+    X = random.uniform(-1, 1, (500, 2))
+    model = make().fit(X, 2 * X[:, 0] + random.normal(0, 0.1, len(X)))
+    far = np.array([-7, -3, -2, 2, 3, 5, 10])
+    assert coverage(model, np.c_[far, 0 * far], 2 * far) == 1
+    assert model.predict([[0, 10]], return_std=True)[1] < 1  # a column that does not matter adds little
+
+
 def test_a_far_row_gets_a_believable_mean_more_doubt_and_no_more_noise(make, curved):
     X, y = curved(500)
     model = make().fit(X, y)

@@ -24,7 +24,6 @@ _MOST_DRAWN_OUTPUTS = 2**21
 class _Drawn(NamedTuple):
     sampler: Sampler
     normals: Tensor
-    for_unknown: Tensor
 
 
 class Functions:
@@ -67,7 +66,7 @@ class Functions:
         form = Form.of(X, source)
         if isinstance(source, Tensor) and source.requires_grad:
             own = torch.as_tensor(model.columns.read(source)).to(model.device)
-            values = self._values(model, own, model.inputs(own), in_torch)
+            values = self._values(model, in_torch, own, model.inputs(own))
         else:
             values = self._values_by_block(model, source, form)
         return form.give(values.movedim(1, 0).reshape(self._count, *shape[:-1], *values.shape[2:]))
@@ -76,24 +75,22 @@ class Functions:
         generator = torch.Generator().manual_seed(self._seed)
         sampler = Sampler(model.ensemble, generator)
         normals = sampler.normals(model.likelihood.located, self._count, generator)
-        for_unknown = torch.randn(self._count, 1, model.likelihood.located, generator=generator, dtype=torch.float32)
-        return _Drawn(sampler, normals.to(model.device), for_unknown.to(model.device))
+        return _Drawn(sampler, normals.to(model.device))
 
     def _values_by_block(self, model: Model, source: Any, form: Form) -> Tensor:
         sampler = self._drawn[model.device].sampler
         size = 8 * model.likelihood.located * (self._count + sampler.terms) + sampler.numbers_a_row
         forward = functools.partial(model.for_each_block, source, size=size)
         rows = source.shape[0]
-        return collect(forward, rows, lambda block: [self._values(model, *block, predict_all)], form.device or CPU)[0]
+        return collect(forward, rows, lambda block: [self._values(model, predict_all, *block)], form.device or CPU)[0]
 
-    def _values(self, model: Model, features: Tensor, inputs: Tensor, run: Run) -> Tensor:
+    def _values(self, model: Model, run: Run, features: Tensor, inputs: Tensor) -> Tensor:
         """(rows, draws, ...)"""
-        sampler, normals, for_unknown = self._drawn[model.device]
+        sampler, normals = self._drawn[model.device]
         parts = model.ensemble.parts(inputs, run)
-        outputs = model.ensemble.pool(parts)
-        factors = sampler.factors(inputs, parts, outputs, model.likelihood.located)
+        ignorance = model.ignorance.variance(features)
+        outputs = model.ensemble.pool(parts).doubting(ignorance)
+        factors = sampler.factors(inputs, parts, outputs, ignorance, model.likelihood.located)
         by_factor = normals.split([factor.shape[-1] for factor in factors], 1)
         own, doubt = ((factor @ each).permute(2, 1, 0) for factor, each in zip(factors, by_factor, strict=True))
-        unknown = model.unknown(features)
-        outputs = outputs._replace(doubt=outputs.doubt + unknown)
-        return model.likelihood.draws(outputs, own, torch.addcmul(doubt, unknown.sqrt(), for_unknown)).movedim(0, 1)
+        return model.likelihood.draws(outputs, own, doubt).movedim(0, 1)

@@ -120,8 +120,9 @@ def fit_calibration(held_out: HeldOut, mean: Tensor, var: Tensor, log_noise: Ten
     """From the moments (rows, targets) that each row's own member predicts."""
     doubt = held_out.own.doubt.expand_as(mean)
     columns = held_out.targets, mean, var, doubt, log_noise, held_out.others_mean, held_out.others_scatter
-    by_target = np.stack([each.double().numpy() for each in columns]).transpose(2, 0, 1)
-    fitted = [_calibrate(_Rows(*rows, held_out.weight.numpy()), held_out.members) for rows in by_target]
+    weight = held_out.weight[:, None].expand_as(mean)
+    by_target = np.stack([each.double().numpy() for each in (*columns, weight)]).transpose(2, 0, 1)
+    fitted = [_calibrate(_Rows(*rows), held_out.members) for rows in by_target]
     return Calibration(*map(torch.cat, zip(*fitted, strict=True)))
 
 

@@ -28,7 +28,7 @@ class Sampler:
         self._ensemble = ensemble
         self._layers = [_drawn_layers(view, generator) for view, _ in ensemble.voting]
         head_terms = 0 if ensemble.head is None else 2 * len(ensemble.head.matrix) + 1
-        self.terms = ensemble.members + _WEIGHT_DRAWS + head_terms
+        self.terms = ensemble.members + _WEIGHT_DRAWS + head_terms + 1
         """Of both factors."""
         widest = max(max(view.shape.sizes) for view, _ in ensemble.voting)
         self.numbers_a_row = 6 * _WEIGHT_DRAWS * widest
@@ -41,14 +41,15 @@ class Sampler:
         normals[1:, :shared] = normals[0, :shared]
         return normals
 
-    def factors(self, inputs: Tensor, parts: Parts, outputs: Outputs, located: int) -> Factors:
-        """For the first `located` outputs, at `inputs` that gave these `parts` and `outputs`."""
+    def factors(self, inputs: Tensor, parts: Parts, outputs: Outputs, ignorance: Tensor, located: int) -> Factors:
+        """For the first `located` outputs, at rows with these `inputs`, `parts`, `outputs` and `ignorance`."""
+        unknown = (ignorance + 1e-30).sqrt().to(inputs.dtype).expand(located, -1, -1)
         ensemble = self._ensemble
         mean = outputs.mean[..., :located]
         scatter = (mean - mean.mean(0)).permute(2, 1, 0) / len(mean) ** 0.5
         wobble = _with_variance(self._wobble(inputs)[:located], parts.var[..., :located].mean(0).T[..., None])
         if ensemble.head is None:
-            return Factors(torch.cat([scatter, wobble], -1), scatter[..., :0])
+            return Factors(torch.cat([scatter, wobble], -1), unknown)
 
         head = parts.head_factor.expand(located, -1, -1)
         head_var = parts.head_factor.square().sum(1, keepdim=True)
@@ -56,7 +57,7 @@ class Sampler:
         own_doubt, dispute = ensemble.head.doubts(head_var, parts.difference)
         share = ensemble.head_share
         own = [scatter, (1 - share) * wobble, share * familiar]
-        doubt = [_with_variance(head, own_doubt), dispute.T[..., None]]
+        doubt = [_with_variance(head, own_doubt), dispute.T[..., None], unknown]
         return Factors(torch.cat(own, -1), torch.cat(doubt, -1))
 
     def _wobble(self, inputs: Tensor) -> Tensor:

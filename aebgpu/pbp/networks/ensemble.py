@@ -32,6 +32,9 @@ class Outputs(NamedTuple):
     doubt: Tensor
     """(rows, 1 or more): a further variance for rows unlike the training rows, which calibration leaves alone."""
 
+    def doubting(self, more: Tensor) -> "Outputs":
+        return Outputs(self.mean, self.var, self.log_noise, self.doubt + more.to(self.doubt.dtype))
+
 
 class Parts(NamedTuple):
     """What each row's outputs are pooled from."""

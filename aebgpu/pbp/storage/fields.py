@@ -9,6 +9,7 @@ from aebgpu.kernels.encoding import SEGMENTS, Encoding
 from aebgpu.kernels.stack import Shape
 from aebgpu.pbp.inputs.categories import Category
 from aebgpu.pbp.inputs.columns import Columns
+from aebgpu.pbp.inputs.ignorance import Ignorance
 from aebgpu.pbp.inputs.kinds import Column, Date, Duration, LeftOut, Number, TimeOfDay
 from aebgpu.pbp.inputs.moments import Moments
 from aebgpu.pbp.inputs.scaling import Scaling
@@ -39,6 +40,7 @@ _FEATURES = _same("basis", "offset", "frequencies")
 _POSTERIOR = _same("prior", "band", "noise", "mean", "root", "square", "rows")
 _MASS = _same("rows", "weight", "unit")
 _WATCH = _same("rows", "usual_loss", "alarm", "dispute", "tuned_at")
+_IGNORANCE = _same("of_gap", "of_unseen", "of_excess", "centre", "inverse_reach")
 _COLUMNS: dict[type[Column], Names] = {
     LeftOut: _same("name", "reason"),
     Number: _same("name"),
@@ -70,7 +72,7 @@ def of_model(model: Model) -> Fields:
         "turns": model.turns,
         "mass": _named(model.mass, _MASS),
         "watch": _named(model.watch, _WATCH),
-        "ignorance": model.ignorance,
+        "ignorance": _named(model.ignorance, _IGNORANCE),
     }
 
 
@@ -84,9 +86,8 @@ def to_model(fields: Fields) -> Model:
     ensemble = _to_ensemble(fields["views"], fields["head"], likelihood)
     mass = Mass(**_attributes(fields["mass"], _MASS))
     watch = Watch(**_attributes(fields["watch"], _WATCH))
-    model = Model(
-        columns, scaling, ensemble, likelihood, fields["seed"], fields["turns"], mass, watch, fields["ignorance"]
-    )
+    ignorance = Ignorance(**_attributes(fields["ignorance"], _IGNORANCE))
+    model = Model(columns, scaling, ensemble, likelihood, fields["seed"], fields["turns"], mass, watch, ignorance)
     _check_encoding(encoding, len(columns.levels))
     for view in ensemble.views:
         _check_view(view, model)

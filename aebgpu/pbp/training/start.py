@@ -20,6 +20,7 @@ from aebgpu.pbp.inputs.arrays import Table
 from aebgpu.pbp.inputs.categories import Category
 from aebgpu.pbp.inputs.columns import Columns
 from aebgpu.pbp.inputs.frames import Frame
+from aebgpu.pbp.inputs.ignorance import Ignorance
 from aebgpu.pbp.inputs.kinds import LeftOut
 from aebgpu.pbp.inputs.moments import Moments
 from aebgpu.pbp.inputs.scaling import Scaling
@@ -107,17 +108,8 @@ def start(given: Given, seed: int, ranks: Ranks) -> tuple[Model, Data]:
         for shape, design in zip(shapes, designs, strict=True)
     ]
     ensemble = Ensemble(tuple(views), (1 / len(views),) * len(views))
-    return Model(
-        columns,
-        scaling,
-        ensemble,
-        likelihood,
-        seed,
-        0,
-        mass,
-        Watch(),
-        torch.zeros(2, len(columns.levels), dtype=torch.float32),
-    ).to(device), data
+    ignorance = Ignorance.none(len(columns.levels))
+    return Model(columns, scaling, ensemble, likelihood, seed, 0, mass, Watch(), ignorance).to(device), data
 
 
 def training_data(given: Given, columns: Columns, table: Table, ranks: Ranks) -> tuple[Data, Mass]:

@@ -1,0 +1,65 @@
+"""The variance that a row gains from values which training never showed."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from aebgpu.kernels.encoding import GAP
+from aebgpu.pbp.inputs.categories import UNSEEN
+from aebgpu.pbp.inputs.columns import Columns
+from aebgpu.pbp.inputs.scaling import Scaling
+
+_STDS_IN_REACH = 2.5
+_FARTHEST = 10.0  # times the reach; the doubt grows no further
+
+
+class Ignorance(NamedTuple):
+    """One float64 for each feature. The variances are in the units of the networks' outputs."""
+
+    of_gap: Tensor
+    of_unseen: Tensor
+    of_excess: Tensor
+    """For a value that lies as far again beyond the reach."""
+    centre: Tensor
+    inverse_reach: Tensor
+    """The reach spans the training rows, and all the values that an input follows before it levels off."""
+
+    @classmethod
+    def none(cls, features: int) -> "Ignorance":
+        return cls(*torch.zeros(len(cls._fields), features, dtype=torch.float64))
+
+    @classmethod
+    def of(cls, columns: Columns, scaling: Scaling, explained: Tensor) -> "Ignorance":
+        """From the variance that each feature has `explained`.
+
+        A first gap or an unseen category could stand for any value, so it adds all that its column explains. Beyond
+        the reach, the mean levels off where the truth may go on at its slope.
+        """
+        source, level, shift, factor, limit = (each.cpu() for each in (*scaling.encoding[:4], scaling.encoding.limit))
+        seen = scaling.seen
+        origins = torch.tensor(columns.origins)
+        of_column = origins.bincount(explained)[origins]
+        features = torch.arange(len(origins))
+        is_own = features < (len(columns.used) or columns.count)
+        knows_gaps = torch.isin(features, source[level == GAP]) & (seen.weight < seen.weight.max() * (1 - 1e-12))
+        is_category = torch.tensor([UNSEEN in levels for levels in columns.levels])
+
+        is_number = level.isnan()
+        centre = torch.zeros_like(explained).index_put_((source[is_number],), shift[is_number])
+        inverse_linear = torch.zeros_like(explained).index_put_((source[is_number],), (factor / limit)[is_number])
+        furthest = torch.maximum(seen.high - centre, centre - seen.low).clamp(min=0)
+        return cls(
+            of_gap=of_column * (is_own & ~knows_gaps),
+            of_unseen=of_column * is_category,
+            of_excess=explained * _STDS_IN_REACH**2,
+            centre=centre,
+            inverse_reach=inverse_linear.minimum(1 / furthest),
+        )
+
+    def variance(self, features: Tensor) -> Tensor:
+        """(rows, 1) in float64."""
+        distance = ((features - self.centre).nan_to_num(0) * self.inverse_reach).abs()
+        excess = distance.clamp(1, _FARTHEST) - 1
+        otherwise = torch.addcmul((features == UNSEEN) * self.of_unseen, excess.square(), self.of_excess)
+        return torch.where(features.isnan(), self.of_gap, otherwise).sum(1, keepdim=True)
