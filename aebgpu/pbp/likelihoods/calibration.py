@@ -21,6 +21,7 @@ _START = np.array([0, 1, 0.5, 0, 0, 0, 0])
 _BOUNDS = [(-16, 16), (0, 4), (0.1, 3), (-3, 2), (-3, 3), (-1, 1), (0, 12)]
 _LEEWAY = 1.25  # between the predicted and the observed squared errors
 _OPTIMISM = 2.7  # the held-out rows also chose the epochs and the shares, and a scale from few is unsure
+_LEAST_COMMON = 0.25  # a lower estimate comes from a member that is wild on a few rows
 _NOISE_HEADROOM = 1.0  # in log noise, above the noisiest held-out row
 
 
@@ -158,7 +159,8 @@ def _errors(rows: _Rows, members: int) -> _Errors:
     total = weight @ values**2 + 1e-30
     if members <= 2:
         return _Errors(values, rows.var, rows.doubt, total)
-    common, seen = _shares(error, rows.y - rows.others_mean, rows.others_scatter, weight / predicted)
+    steadied = weight / (predicted + np.median(predicted))
+    common, seen = _shares(error, rows.y - rows.others_mean, rows.others_scatter, steadied)
     remaining = common + (1 - common) / members
     scatter = rows.others_scatter * (1 - common) / seen
     return _Errors(
@@ -174,7 +176,7 @@ def _shares(
     No row is new to them all, so the first is the geometric mean of two bounds: what the member's error shares with
     the error of the others, which have fitted the row, and all of it but their scatter on that row.
     """
-    squares = weight * error**2
+    squares = weight * (error**2 + scatter)
     usual = np.quantile(squares, 0.5, method="inverted_cdf", weights=weight)
     weight = weight / (1 + squares / (20 * usual + 1e-100))  # outliers would settle it alone
     total = weight @ error**2 + 1e-100
@@ -182,7 +184,7 @@ def _shares(
     least = (weight @ (error * fitted_error)) ** 2 / total / fitted_total
     seen = min(max(weight @ scatter / total, 0.01), 1)
     most = 1 - seen
-    return (least * most) ** 0.5, seen
+    return max((least * most) ** 0.5, _LEAST_COMMON), seen
 
 
 def _most_probable(errors: _Errors, log_noise: np.ndarray, weight: np.ndarray) -> np.ndarray:

@@ -43,7 +43,7 @@ class View:
     power: float
     """How strongly `column_var` follows the weights. Zero leaves it alone."""
     coupling: float
-    """The largest eigenvalue of the inputs' second moments, over their mean: how many of them move as one."""
+    """The largest eigenvalue of the inputs' covariance, over their mean: how many of them move as one."""
     absorbed: int
     """How many rows a member remembers. With `coupling`, it sets the automatic batch size."""
 

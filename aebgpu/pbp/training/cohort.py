@@ -19,7 +19,7 @@ from aebgpu.pbp.threads import serial_torch
 from aebgpu.pbp.training import relevance, stopping
 from aebgpu.pbp.training.feed import Chunk, Feed
 from aebgpu.pbp.training.ranks import Ranks
-from aebgpu.pbp.training.schedule import bounds_by_network, step_bounds
+from aebgpu.pbp.training.schedule import bounds_by_network, step_bounds, sweeps_throughout
 from aebgpu.pbp.training.settings import Settings
 from aebgpu.pbp.training.validation import Validation
 
@@ -85,6 +85,8 @@ class Cohort:
         self._chunks: list[Chunk] = []
         self._thawed: Tensor | None = None
         view = self._views[0]
+        prefers_sweep = not ranks.distributed and sweeps_throughout(view.shape, models[0].scaling.encoding)
+        self._batch_size = settings.batch_size or (1 if prefers_sweep else None)
 
         is_validated = any(len(feed.held_out) for feed in feeds)
         self._validation = Validation(feeds, view.inputs, self._members, models[0].likelihood) if is_validated else None
@@ -132,9 +134,7 @@ class Cohort:
             self._visits = Visits([rows for chunk in chunks for rows in chunk.rows(stack.shape.sizes[0])])
         totals = np.array([chunk.counts for chunk in chunks]) * self._is_running(epoch)[:, None]
         plans = [
-            step_bounds(
-                stack.shape, view.coupling, self._settings.batch_size, absorbed, total, not self._ranks.distributed
-            )
+            step_bounds(stack.shape, view.coupling, self._batch_size, absorbed, total, not self._ranks.distributed)
             for view, absorbed, total in zip(self._views, state.absorbed.tolist(), totals.max(1).tolist(), strict=True)
         ]
         bounds = bounds_by_network(plans, totals, [rows.count for rows in self._visits.rows])

@@ -1,17 +1,25 @@
-"""Which rows of a pass are absorbed one at a time, and which in batches. No timing or device has a say."""
+"""Which rows of a pass are absorbed one at a time, and which in batches. No timing has a say."""
 
 import math
 
 import numpy as np
 
+from aebgpu.kernels.encoding import Encoding
 from aebgpu.kernels.stack import Shape
 
 MAX_BATCH = 16_384
 _MAX_AUTOMATIC_BATCH = 4096
 _MAX_ACTIVATIONS = 2**24  # in one batch
 _STEP_COST = 2**19  # in the exact sweep's weight updates
+_MOST_CACHED_WEIGHTS = 2**16
 _SMALLEST_BATCH = 16
 _BATCH_THAT_ALWAYS_PAYS = 128
+
+
+def sweeps_throughout(shape: Shape, encoding: Encoding) -> bool:
+    """A CPU's sweep skips inputs that are zero, as most tents are. Its batches cannot, and so they are slower."""
+    reads_tents = shape.sizes[0] > encoding.plain + encoding.ranked
+    return reads_tents and encoding.source.is_cpu and shape.weights <= _MOST_CACHED_WEIGHTS
 
 
 def step_bounds(

@@ -266,6 +266,7 @@ def _view(
 
 def _coupling(inputs: Tensor) -> float:
     """By the power method."""
+    inputs = inputs - inputs.mean(0)
     direction = inputs.new_ones(inputs.shape[1])
     for _ in range(8):
         direction = torch.nn.functional.normalize(inputs.T @ (inputs @ direction), dim=0)
