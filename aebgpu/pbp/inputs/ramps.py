@@ -67,6 +67,10 @@ def bend(values: np.ndarray, targets: np.ndarray) -> float:
     edges = np.unique(values[order].searchsorted(values[order[:: max(len(order) // SEGMENTS, 1)]]))
     sums = np.add.reduceat(targets[order], edges)
     by_bins = (sums**2 / np.diff(edges, append=len(order))[:, None]).sum()
+    return by_bins - 0.9 * explained_by_line(values, targets)  # among straight columns, the stronger have more to gain
+
+
+def explained_by_line(values: np.ndarray, targets: np.ndarray) -> float:
+    """The centred targets' sum of squares that a straight line in `values` accounts for."""
     centred = values - values.mean()
-    by_line = ((centred @ targets) ** 2).sum() / max(centred @ centred, 1e-30)
-    return by_bins - 0.9 * by_line  # among straight columns, the stronger have more to gain
+    return ((centred @ targets) ** 2).sum() / max(centred @ centred, 1e-30)

@@ -14,7 +14,7 @@ from aebgpu.kernels.constants import MAX_INPUT
 from aebgpu.kernels.encoding import GAP, NUMBER, SEGMENTS, Encoding
 from aebgpu.ops.pbp.encode import encode
 from aebgpu.pbp.inputs.moments import Moments
-from aebgpu.pbp.inputs.ramps import bend, ramps_for
+from aebgpu.pbp.inputs.ramps import bend, explained_by_line, ramps_for
 from aebgpu.pbp.records import ON_HOST
 
 MAX_WHITENED = 2048
@@ -22,6 +22,7 @@ MAX_WHITENED = 2048
 # In standard deviations of the bulk.
 _LIGHT_TAIL = 4.5
 _HEAVY_REACH = 2.5
+_LONG_REACH = 8.0
 _FLAG_HEIGHT = 2.5
 _MOST_GAIN = 16.0
 _TENTS_A_RANK = 4  # of the budget
@@ -73,7 +74,7 @@ class Scaling:
     ) -> "Scaling":
         """From a `sample` (rows, features) with its centred `targets`. A category has `levels`, and a number none."""
         features = sample.double().numpy().T
-        smooth, flags = _plain_inputs(features, seen, levels, style)
+        smooth, flags = _plain_inputs(features, targets, seen, levels, style)
         if len(smooth) * (SEGMENTS - 1) > style.most_tents > 0:
             smooth.sort(key=lambda plain: -bend(_standardised(features, plain, gap=0.0), targets))
         encoding = _encoding_of([*smooth, *flags], style)
@@ -125,7 +126,7 @@ class Scaling:
 
 
 def _plain_inputs(
-    features: np.ndarray, seen: Moments, levels: Sequence[range], style: Style
+    features: np.ndarray, targets: np.ndarray, seen: Moments, levels: Sequence[range], style: Style
 ) -> tuple[list[_Plain], list[_Plain]]:
     """The inputs for features with many values, and those for two values, categories and gaps."""
     smooth = list[_Plain]()
@@ -144,8 +145,7 @@ def _plain_inputs(
             flags.append(_Plain(source, NUMBER, usual, height / span if span > 0 else 0))
         else:
             centre, bulk_std = _bulk(values)
-            furthest = max(values[-1] - centre, centre - values[0]) / bulk_std
-            reach = max(1.4 * furthest, _HEAVY_REACH) if furthest < _LIGHT_TAIL else _HEAVY_REACH
+            reach = _reach(np.nan_to_num(features[source] - centre) / bulk_std, targets)
             smooth.append(_Plain(source, NUMBER, centre, style.scale / bulk_std, reach))
         if has_gaps[source] or len(values) < features.shape[1] or style.expects_gaps:
             flags.append(_Plain(source, GAP, 0, height))
@@ -177,6 +177,14 @@ def _bulk(values: np.ndarray) -> tuple[float, float]:
     reach = min(width for width in widths if width > 0)
     drawn_in = (values - median).clip(-reach, reach) / reach
     return median + reach * drawn_in.mean(), reach * drawn_in.std()
+
+
+def _reach(z: np.ndarray, targets: np.ndarray) -> float:
+    """A light tail stays linear. A heavy one levels off soon, unless the targets go on following it."""
+    furthest = np.abs(z).max()
+    if furthest < _LIGHT_TAIL:
+        return max(1.4 * furthest, _HEAVY_REACH)
+    return max(_HEAVY_REACH, _LONG_REACH, key=lambda reach: explained_by_line(z.clip(-reach, reach), targets))
 
 
 def _standardised(features: np.ndarray, plain: _Plain, gap: float = np.nan) -> np.ndarray:
