@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -91,16 +92,19 @@ class Visits:
 
     def __init__(self, rows: Sequence[Rows]) -> None:
         self.rows = rows
-        self.weighted = any(each.weight is not None for each in rows)
+        self.distinct = rows[:1] if len(set(map(id, rows))) == 1 else rows
+        """One, if every network has the same."""
+        self.weighted = any(each.weight is not None for each in self.distinct)
 
     @cached_property
     def table(self) -> Tensor:
         """int64 (networks, 7): the addresses of x, y and weight (or 0); len(x), first, count and seed."""
         table = [
-            [x.data_ptr(), y.data_ptr(), 0 if weight is None else weight.data_ptr(), len(x), *rest]
-            for x, y, weight, *rest in self.rows
+            [x.data_ptr(), y.data_ptr(), 0 if weight is None else weight.data_ptr(), x.shape[0], *rest]
+            for x, y, weight, *rest in self.distinct
         ]
-        return upload(torch.tensor(table), self.rows[0].x.device)
+        repeated = np.array(table, np.int64).repeat(len(self.rows) // len(table), 0)
+        return upload(torch.from_numpy(repeated), self.rows[0].x.device)
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:

@@ -4,6 +4,7 @@ import functools
 import importlib
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from types import ModuleType
 from typing import Literal, NamedTuple
 
 import torch
@@ -47,7 +48,7 @@ def implementation(
     chosen = choose(kernels, like.device, like.dtype).backend
     if chosen == "torch":
         return definition
-    return getattr(importlib.import_module(f"aebgpu.kernels.{'cpu' if chosen == 'numba' else chosen}.{name}"), name)
+    return getattr(_module(chosen, name), name)
 
 
 def resolve_device(
@@ -95,7 +96,7 @@ def resolve_device(
 def require_rows_beside(weights: torch.Tensor, visits: Visits) -> None:
     """Kernels get the rows as bare addresses, so one on another device would end the process or spoil its GPU."""
     index = weights.get_device()
-    for rows in visits.rows:
+    for rows in visits.distinct:
         for tensor in rows[:3]:
             if tensor is not None and tensor.get_device() != index:
                 raise ValueError(
@@ -149,6 +150,11 @@ def missing_library(backend: Backend) -> str | None:
     except Exception as error:  # a library built for another CUDA or NumPy may raise anything
         return f"{name} does not load ({selfcheck.brief(error)}). {cure}"
     return f"{name} {version} is too old. {cure}" if TorchVersion(version) < oldest else None
+
+
+@functools.cache
+def _module(backend: Backend, name: str) -> ModuleType:
+    return importlib.import_module(f"aebgpu.kernels.{'cpu' if backend == 'numba' else backend}.{name}")
 
 
 def _automatic_device(data: torch.device | None, work: Sequence[cost.Work]) -> torch.device:

@@ -25,7 +25,7 @@ def predict(stack: Stack, visits: Visits) -> Tensor:
 def predict_all(stack: Stack, x: Tensor) -> Tensor:
     """`predict`, with the same rows for every network."""
     x = x.contiguous()
-    return predict(stack, Visits([Rows(x, x, None, 0, len(x), -1)] * len(stack.mean)))
+    return predict(stack, Visits([Rows(x, x, None, 0, x.shape[0], -1)] * stack.mean.shape[0]))
 
 
 def definition(stack: Stack, visits: Visits, out: Tensor) -> None:

@@ -1,5 +1,6 @@
 """What the regressor and the classifier share: fitting, the forward pass and saving."""
 
+import contextlib
 import copy
 import dataclasses
 import functools
@@ -39,6 +40,7 @@ from aebgpu.pbp.training.start import Given, start
 _NOT_SAVED = "device", "distributed", "checkpoint"  # they describe a machine, not a model
 _NOT_OF_A_FIT = *_NOT_SAVED, "checkpoint_every", "verbose", "warm_start"
 _OWN_TO_RANK = "device", "random_state", "verbose"
+_FEW_ROWS = 32  # are not worth waking another core
 _MAX_HISTORY = 1000  # earlier entries kept by a call that goes on, so that a long stream does not grow
 
 
@@ -188,7 +190,8 @@ class PBPEstimator(BaseEstimator):
             raise
         draft = copy.copy(self) if self._goes_on(call) else self._unfitted()
         if call.streaming:
-            result = fitting.partial_fit(job, ranks)
+            with serial_torch() if len(job.data) <= _FEW_ROWS else contextlib.nullcontext():
+                result = fitting.partial_fit(job, ranks)
         else:
             (result,) = fitting.fit([job], ranks, self.verbose, draft._checkpoint(job, ranks))
         self.__dict__ = draft._finish(result).__dict__  # in one step, which nothing can interrupt

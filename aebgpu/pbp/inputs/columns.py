@@ -95,7 +95,7 @@ class Columns:
 
     def source(self, X: Any) -> Frame | Table:
         """`X` in a form that `read` takes."""
-        if is_frame(X):
+        if not isinstance(X, np.ndarray) and is_frame(X):
             return Frame.of(X)
         is_plain = self.all_numbers and len(self._positions) == self.count
         if is_plain or isinstance(X, Tensor) or arrays.is_cupy(X) or sparse.issparse(X):

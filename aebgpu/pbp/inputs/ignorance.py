@@ -36,18 +36,16 @@ class Ignorance(NamedTuple):
         A first gap or an unseen category could stand for any value, so it adds all that its column explains. Beyond
         the reach, the mean levels off where the truth may go on at its slope.
         """
-        source, level, shift, factor, limit = (each.cpu() for each in (*scaling.encoding[:4], scaling.encoding.limit))
+        with_gap_flags = scaling.encoding.source[scaling.encoding.level == GAP].cpu()
         seen = scaling.seen
         origins = torch.tensor(columns.origins)
         of_column = origins.bincount(explained)[origins]
         features = torch.arange(len(origins))
         is_own = features < (len(columns.used) or columns.count)
-        knows_gaps = torch.isin(features, source[level == GAP]) & (seen.weight < seen.weight.max() * (1 - 1e-12))
+        knows_gaps = torch.isin(features, with_gap_flags) & (seen.weight < seen.weight.max() * (1 - 1e-12))
         is_category = torch.tensor([UNSEEN in levels for levels in columns.levels])
 
-        is_number = level.isnan()
-        centre = torch.zeros_like(explained).index_put_((source[is_number],), shift[is_number])
-        inverse_linear = torch.zeros_like(explained).index_put_((source[is_number],), (factor / limit)[is_number])
+        centre, inverse_linear = scaling.linear_range().cpu()
         furthest = torch.maximum(seen.high - centre, centre - seen.low).clamp(min=0)
         return cls(
             of_gap=of_column * (is_own & ~knows_gaps),

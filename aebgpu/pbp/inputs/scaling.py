@@ -101,12 +101,15 @@ class Scaling:
 
     def tamed(self, x: Tensor) -> Tensor:
         """Features within the range over which their inputs change, so that a wild one cannot spoil `seen`."""
-        source, level, shift, factor = self.encoding[:4]
-        is_scaled = level.isnan() & (factor > 0)
-        reach = x.new_full(x.shape[1:], torch.inf, dtype=torch.float64)
-        reach[source[is_scaled]] = 2 * self.encoding.limit[is_scaled] / factor[is_scaled]
-        centre = torch.zeros_like(reach).index_put_((source[is_scaled],), shift[is_scaled])
+        centre, inverse_reach = self.linear_range()
+        reach = 2 / inverse_reach
         return x.double().clamp(centre - reach, centre + reach)
+
+    def linear_range(self) -> Tensor:
+        """(2, features): the centre of each, and one over the distance at which its input starts to level off."""
+        encoding = self.encoding
+        ranges = torch.stack([encoding.shift, encoding.factor / encoding.limit]) * encoding.level.isnan()
+        return ranges.new_zeros(2, len(self.seen.mean)).index_add_(1, encoding.source, ranges)
 
     def following(self, rows: int, style: Style) -> "Scaling":
         """Rescaled to `seen`: every number if they are only standardised, and otherwise those that were constant."""

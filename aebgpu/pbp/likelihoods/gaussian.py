@@ -89,7 +89,7 @@ class Regression(Likelihood):
 
     def as_outputs(self, targets: Tensor) -> Tensor:
         """Far from zero, a bounded target's value is a rare event. Another's would only derail least squares."""
-        reach = torch.where(self.low.isfinite(), MAX_ERROR, _FARTHEST).to(targets)
+        reach = torch.where(self.low == 0, MAX_ERROR, _FARTHEST).to(targets)
         return targets.clamp(-reach, reach)
 
     def loss(self, outputs: Outputs, targets: Tensor, shares: Tensor) -> Tensor:

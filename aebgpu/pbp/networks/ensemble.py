@@ -64,7 +64,7 @@ class Ensemble:
 
     @property
     def members(self) -> int:
-        return len(self.views[0].mean)
+        return self.views[0].mean.shape[0]
 
     @cached_property
     def voting(self) -> list[tuple[View, float]]:

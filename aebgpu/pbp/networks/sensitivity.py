@@ -27,6 +27,6 @@ def sensitivity(ensemble: Ensemble, variance: Tensor, outputs: int) -> Tensor:
             pooled = parts.mean[..., :outputs].mean(0)
             if parts.head_mean is not None:
                 pooled = pooled.lerp(parts.head_mean, ensemble.head_share)
-            (slopes,) = torch.autograd.grad(pooled, at, signs[rows])
+            (slopes,) = torch.autograd.grad((pooled * signs[rows]).sum(), at)  # grad_outputs would import sympy
             total += slopes.square().sum(0)
     return total * variance / _ROWS

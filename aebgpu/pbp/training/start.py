@@ -172,16 +172,20 @@ def target_moments(data: Data, ranks: Ranks) -> Moments:
     def own(rows: slice) -> Moments:
         y = arrays.take(data.y, rows).double()
         weight = None if data.weight is None else arrays.take(data.weight, rows)
+        if fence is None:
+            return Moments.of(y, weight)
         return dataclasses.replace(Moments.of(y.clamp(*fence), weight), low=y.amin(0), high=y.amax(0))
 
     moments = functools.reduce(Moments.merge, map(own, arrays.blocks(*data.y.shape)))
     return functools.reduce(Moments.merge, ranks.gather(moments))
 
 
-def _fence(y: Tensor) -> Tensor:
+def _fence(y: Tensor) -> Tensor | None:
     trimmed = min((len(y) + 80) // 100, _MOST_WILD)
+    if not trimmed:
+        return None
     low, high = y.sort(0).values[[trimmed, -1 - trimmed]]
-    reach = torch.where((high > low) & (trimmed > 0), 2 * (high - low), torch.inf)
+    reach = torch.where(high > low, 2 * (high - low), torch.inf)
     return torch.stack([low - reach, high + reach])
 
 
