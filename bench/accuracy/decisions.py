@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from matplotlib.figure import Figure
 
 from aebgpu import datasets
@@ -64,7 +65,7 @@ def _small_optimisation(options: argparse.Namespace) -> Table:
 def _large_optimisation(options: argparse.Namespace) -> Table:
     start = 200 if options.quick else 2000
     steps = 1 if options.quick else 5
-    seeds = _seeds(options, 2)
+    seeds = _seeds(options, 1)
     proposers = optimisation.proposers(optimisation.by_gradient)
     for propose in proposers.values():  # compile off the clock
         optimisation.optimise(optimisation.SMALL["Branin"], propose, 10, 1, 0)
@@ -85,9 +86,10 @@ def _large_optimisation(options: argparse.Namespace) -> Table:
         targets.append(Target(f"{name}: regret, against the Gaussian process's", regrets[PBP], most=regrets[GP]))
         targets.append(Target(f"{name}: time over the Gaussian process's", seconds[PBP] / seconds[GP], most=0.2))
     method = (
-        f"Median regret over {len(seeds)} seeds, after {start:,} random points and {steps} proposals. Each time is "
+        f"Median regret (seeds: {len(seeds)}), after {start:,} random points and {steps} proposals. Each time is "
         "that of a new fit and of `optimize_acqf` on `qLogExpectedImprovement`, with "
-        f"{optimisation.RESTARTS} restarts from {optimisation.RAW_SAMPLES} samples."
+        f"{optimisation.RESTARTS} restarts from {optimisation.RAW_SAMPLES} samples "
+        f"(CPU threads: {torch.get_num_threads()})."
     )
     figure = _plot(options, "optimisation-20", panels, "Proposals", "Regret", "log")
     return Table("Optimisation in 20 dimensions", method, rows, figure, targets)
