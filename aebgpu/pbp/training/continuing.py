@@ -14,16 +14,8 @@ from aebgpu.pbp.training.data import Data
 from aebgpu.pbp.training.head_fit import blind_head
 from aebgpu.pbp.training.ranks import Ranks
 from aebgpu.pbp.training.settings import Settings
-from aebgpu.pbp.training.start import (
-    SETTLED_ROWS,
-    Given,
-    device_for,
-    feature_moments,
-    start,
-    target_moments,
-    training_data,
-    with_crossed_tallies,
-)
+from aebgpu.pbp.training.start import SETTLED_ROWS, Given, device_for, start, training_data
+from aebgpu.pbp.training.statistics import feature_moments, target_moments, with_crossed_tallies
 
 _SMALL_FIT = 200
 _RESCALE_GROWTH = 1.25

@@ -12,6 +12,7 @@ from aebgpu.pbp.inputs import arrays
 from aebgpu.pbp.inputs.arrays import CPU, Index, Table
 from aebgpu.pbp.model import Mass
 
+_SMALL_UNIT = 10
 _DIGEST_NUMBERS = 2**19  # in a block. The checksum depends on it, so checkpoints do too
 
 
@@ -53,11 +54,12 @@ class Data:
 
     @property
     def rows_a_unit(self) -> float:
-        """The size of a typical row's unit, where the rows of one say little more than one row does."""
+        """How many rows say as much as one independent row: all of a small unit, and part of a large one."""
         if self.units is None or self.by_date:
             return 1.0
         sizes = np.unique(self.units, return_counts=True)[1]
-        return float(sizes @ sizes / len(self))
+        size = float(sizes @ sizes / len(self))
+        return min(size, (_SMALL_UNIT * size) ** 0.5)
 
     def kept(self, values: np.ndarray) -> np.ndarray:
         """Of one value for each of the caller's rows."""

@@ -21,7 +21,7 @@ from aebgpu.pbp.training.feed import Encoded
 from aebgpu.pbp.training.head_fit import blind_head
 from aebgpu.pbp.training.ranks import Ranks
 from aebgpu.pbp.training.settings import Settings
-from aebgpu.pbp.training.start import tallies_of
+from aebgpu.pbp.training.statistics import tallies_of
 
 _MOST_TESTED = 1024  # rows of one call
 _MEMORY = 300  # rows, of the calibration and the head's share
