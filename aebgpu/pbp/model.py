@@ -25,7 +25,7 @@ from aebgpu.pbp.inputs.scaling import Scaling
 from aebgpu.pbp.likelihoods.base import Likelihood
 from aebgpu.pbp.modes import ordinary_tensors
 from aebgpu.pbp.networks.ensemble import Ensemble, Outputs, Run, in_torch
-from aebgpu.pbp.networks.sensitivity import sensitivity
+from aebgpu.pbp.networks.sensitivity import random_inputs, sensitivity
 from aebgpu.pbp.records import map_tensors
 from aebgpu.pbp.threads import on_all_cores
 
@@ -106,8 +106,9 @@ class Model:
     def outputs(self, features: Tensor, inputs: Tensor, run: Run) -> Outputs:
         return self.ensemble(inputs, run).doubting(self.ignorance.variance(features))
 
-    def knowing_its_ignorance(self) -> "Model":
-        ignorance = Ignorance.of(self.columns, self.scaling, self._explained / self.likelihood.located)
+    def knowing_its_ignorance(self, inputs: Tensor | None = None) -> "Model":
+        """With the `inputs` of some typical rows, if there are any at hand."""
+        ignorance = Ignorance.of(self.columns, self.scaling, self._explained(inputs))
         return dataclasses.replace(self, ignorance=map_tensors(ignorance, lambda tensor: tensor.to(self.device)))
 
     def for_each_block(
@@ -138,18 +139,21 @@ class Model:
     def prediction_work(self, rows: int) -> list[cost.Work]:
         return [cost.Work(view.shape, self.ensemble.members, rows) for view, _ in self.ensemble.voting]
 
-    @property
-    def importances(self) -> np.ndarray:
-        """One for each of the caller's columns, summing to one."""
-        by_column = np.bincount(self.columns.origins, self._explained.numpy(), self.columns.count)
-        return by_column / by_column.sum()
-
     @cached_property
     @ordinary_tensors()
-    def _explained(self) -> Tensor:
-        """(features,) on the CPU: the variance of the outputs that comes from each."""
-        by_input = sensitivity(self.ensemble, self.scaling.variance, self.likelihood.located).double().cpu()
-        return self.scaling.feature.cpu().bincount(by_input + 1e-300, len(self.columns.levels))
+    def importances(self) -> np.ndarray:
+        """One for each of the caller's columns, summing to one."""
+        by_column = np.bincount(self.columns.origins, self._explained(None).numpy() + 1e-300, self.columns.count)
+        return by_column / by_column.sum()
+
+    def _explained(self, inputs: Tensor | None) -> Tensor:
+        """(features,) on the CPU: the variance of an output that comes from each. With ramps, only rows can tell."""
+        if not self.scaling.encoding.ranked:
+            inputs = random_inputs(self.scaling.variance)
+        if inputs is None:
+            return self.ignorance.explained.cpu()
+        located = self.likelihood.located
+        return sensitivity(self.ensemble, inputs, self.scaling.feature, located) / located
 
     def _numbers_a_row(self, more: int) -> int:
         """On a CPU, blocks a few times the cache's size make up for the overhead of torch's calls."""

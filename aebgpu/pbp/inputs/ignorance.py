@@ -8,6 +8,7 @@ from torch import Tensor
 from aebgpu.kernels.encoding import GAP
 from aebgpu.pbp.inputs.categories import UNSEEN
 from aebgpu.pbp.inputs.columns import Columns
+from aebgpu.pbp.inputs.moments import Moments
 from aebgpu.pbp.inputs.scaling import Scaling
 
 _STDS_IN_REACH = 2.5
@@ -19,8 +20,8 @@ class Ignorance(NamedTuple):
 
     of_gap: Tensor
     of_unseen: Tensor
-    of_excess: Tensor
-    """For a value that lies as far again beyond the reach."""
+    explained: Tensor
+    """The variance of the prediction that comes from the feature."""
     centre: Tensor
     inverse_reach: Tensor
     """The reach spans the training rows, and all the values that an input follows before it levels off."""
@@ -45,19 +46,20 @@ class Ignorance(NamedTuple):
         knows_gaps = torch.isin(features, with_gap_flags) & (seen.weight < seen.weight.max() * (1 - 1e-12))
         is_category = torch.tensor([UNSEEN in levels for levels in columns.levels])
 
+        of_gap = of_column * (is_own & ~knows_gaps)
         centre, inverse_linear = scaling.linear_range().cpu()
-        furthest = torch.maximum(seen.high - centre, centre - seen.low).clamp(min=0)
-        return cls(
-            of_gap=of_column * (is_own & ~knows_gaps),
-            of_unseen=of_column * is_category,
-            of_excess=explained * _STDS_IN_REACH**2,
-            centre=centre,
-            inverse_reach=inverse_linear.minimum(1 / furthest),
-        )
+        return cls(of_gap, of_column * is_category, explained, centre, inverse_linear).reaching(seen)
+
+    def reaching(self, seen: Moments) -> "Ignorance":
+        """With a reach that spans the values `seen` too."""
+        low, high = (each.to(self.centre.device) for each in (seen.low, seen.high))
+        furthest = torch.maximum(high - self.centre, self.centre - low).clamp(min=0)
+        return self._replace(inverse_reach=self.inverse_reach.minimum(1 / furthest))
 
     def variance(self, features: Tensor) -> Tensor:
         """(rows, 1) in float64."""
         distance = ((features - self.centre).nan_to_num(0) * self.inverse_reach).abs()
-        excess = distance.clamp(1, _FARTHEST) - 1
-        otherwise = torch.addcmul((features == UNSEEN) * self.of_unseen, excess.square(), self.of_excess)
+        excess = _STDS_IN_REACH * (distance.clamp(1, _FARTHEST) - 1)
+        otherwise = torch.addcmul(
+            (features == UNSEEN) * self.of_unseen, excess.square(), self.explained)
         return torch.where(features.isnan(), self.of_gap, otherwise).sum(1, keepdim=True)

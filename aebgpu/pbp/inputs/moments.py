@@ -32,8 +32,7 @@ class Moments:
         is_gap = None
         if low.isnan().any():
             is_gap = values.isnan()
-            low = values.masked_fill(is_gap, torch.inf).amin(0)
-            high = values.masked_fill(is_gap, -torch.inf).amax(0)
+            low, high = _range(values, is_gap)
             total = weight @ is_gap.logical_not().double()
 
         def weighted_sum(terms: Tensor) -> Tensor:
@@ -44,6 +43,11 @@ class Moments:
         mean = weighted_sum(deviations) / total.clamp(min=1e-300)
         scatter = weighted_sum(deviations.sub_(mean).square_())
         return cls(*torch.stack([total, origin + mean, scatter, low.double(), high.double()]).cpu())
+
+    def spanning(self, values: Tensor) -> "Moments":
+        """With the range of `values`, of which these are the moments once they were drawn in."""
+        low, high = torch.stack(_range(values, values.isnan())).double().cpu()
+        return Moments(self.weight, self.mean, self.scatter, low, high)
 
     @property
     def std(self) -> Tensor:
@@ -60,3 +64,7 @@ class Moments:
             low=self.low.minimum(other.low),
             high=self.high.maximum(other.high),
         )
+
+
+def _range(values: Tensor, is_gap: Tensor) -> tuple[Tensor, Tensor]:
+    return values.masked_fill(is_gap, torch.inf).amin(0), values.masked_fill(is_gap, -torch.inf).amax(0)

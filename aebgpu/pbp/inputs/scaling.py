@@ -27,6 +27,7 @@ _FLAG_HEIGHT = 2.5
 _MOST_GAIN = 16.0
 _TENTS_A_RANK = 4  # of the budget
 _COARSE_TENTS = 3
+_MOST_DRIFT = 0.25
 
 
 class Style(NamedTuple):
@@ -110,6 +111,18 @@ class Scaling:
         encoding = self.encoding
         ranges = torch.stack([encoding.shift, encoding.factor / encoding.limit]) * encoding.level.isnan()
         return ranges.new_zeros(2, len(self.seen.mean)).index_add_(1, encoding.source, ranges)
+
+    def suits(self, sample: Tensor) -> bool:
+        """Whether the bulk of each ranked feature in `sample` lies about where it did when its ramps were laid."""
+        source, _, shift, factor = (each[: self.encoding.ranked].cpu() for each in self.encoding[:4])
+        leeway = _MOST_DRIFT + 3 / len(sample) ** 0.5
+        for z in ((sample[:, source] - shift) * factor / self.scale).numpy().T:
+            values = np.sort(z[np.isfinite(z)])
+            if len(np.unique(values)) > SEGMENTS:  # the bulk of a few values may jump by chance
+                centre, std = _bulk(values)
+                if max(abs(centre), np.log(std)) > leeway:
+                    return False
+        return True
 
     def following(self, rows: int, style: Style) -> "Scaling":
         """Rescaled to `seen`: every number if they are only standardised, and otherwise those that were constant."""

@@ -22,7 +22,7 @@ def find_placeholders(y: np.ndarray, is_declared: bool, known: tuple[float, floa
     If the target's kind `is_declared`, only an absurd value is a slip.
     """
     far = _far_values(np.unique(y), known)
-    nines = [value for value in far if _NINES.fullmatch(f"{abs(value):.10g}")]
+    nines = list(filter(_is_nines, far))
     is_placeholder = np.isin(y, nines)
     if len(nines) < len(far) and not known:
         is_far = np.isin(y, far)
@@ -52,6 +52,8 @@ def _far_values(distinct: np.ndarray, known: tuple[float, float] | None) -> np.n
         low, high = known
     elif (trimmed := min((len(distinct) - _FEWEST_OTHERS) // 2, _MOST_VALUES)) > 0:
         low, high = distinct[[trimmed, -1 - trimmed]]
+    elif len(others := [value for value in distinct if not _is_nines(value)]) > 1:
+        low, high = others[0], others[-1]
     else:
         return distinct[:0]
     while True:
@@ -61,6 +63,10 @@ def _far_values(distinct: np.ndarray, known: tuple[float, float] | None) -> np.n
         if ends == (low, high):
             return distinct[~is_near & (distinct != 0)]
         low, high = ends
+
+
+def _is_nines(value: float) -> bool:
+    return bool(_NINES.fullmatch(f"{abs(value):.10g}"))
 
 
 def _listed(values: np.ndarray) -> str:

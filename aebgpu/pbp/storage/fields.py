@@ -40,7 +40,7 @@ _FEATURES = _same("basis", "offset", "frequencies")
 _POSTERIOR = _same("prior", "band", "noise", "mean", "root", "square", "rows")
 _MASS = _same("rows", "weight", "unit")
 _WATCH = _same("rows", "usual_loss", "alarm", "dispute", "tuned_at")
-_IGNORANCE = _same("of_gap", "of_unseen", "of_excess", "centre", "inverse_reach")
+_IGNORANCE = _same("of_gap", "of_unseen", "explained", "centre", "inverse_reach")
 _COLUMNS: dict[type[Column], Names] = {
     LeftOut: _same("name", "reason"),
     Number: _same("name"),

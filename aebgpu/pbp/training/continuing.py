@@ -15,7 +15,7 @@ from aebgpu.pbp.training.head_fit import blind_head
 from aebgpu.pbp.training.ranks import Ranks
 from aebgpu.pbp.training.settings import Settings
 from aebgpu.pbp.training.start import SETTLED_ROWS, Given, device_for, start, training_data
-from aebgpu.pbp.training.statistics import feature_moments, target_moments, with_crossed_tallies
+from aebgpu.pbp.training.statistics import feature_moments, sample_of, target_moments, with_crossed_tallies
 
 _SMALL_FIT = 200
 _RESCALE_GROWTH = 1.25
@@ -28,12 +28,10 @@ def continued(model: Model, given: Given, ranks: Ranks) -> tuple[Model, Data]:
     settings = given.settings
     _check_same_design(model, settings)
     rows = sum(ranks.gather(len(given.y)))
-    is_alike = getattr(given.source, "names", None) == (model.columns.names if model.columns.named else None)
-    if not given.streaming and settings.ramps and is_alike and 2 * model.scaling.rows <= min(rows, 2 * _SMALL_FIT):
-        ranks.attempt(lambda: model.columns.read(given.source))
+    if not given.streaming and settings.ramps and _has_outgrown(model, given, rows, ranks):
         blank = map_tensors(given.likelihood.unseeing().uncalibrated(), torch.Tensor.cpu)
         given = given._replace(likelihood=blank)
-        afresh, data = start(given, model.seed, ranks)  # a small fit's quantiles would cramp so many more rows
+        afresh, data = start(given, model.seed, ranks)
         return dataclasses.replace(afresh, turns=model.turns), data
 
     columns = model.columns.grown(given.source, ranks.gather_from)
@@ -54,9 +52,24 @@ def continued(model: Model, given: Given, ranks: Ranks) -> tuple[Model, Data]:
         scaling=dataclasses.replace(model.scaling, seen=model.scaling.seen.merge(seen) if given.streaming else seen),
         likelihood=likelihood.seeing(target_moments(data, ranks)),
         mass=model.mass.merge(mass) if given.streaming else mass,
+        ignorance=model.ignorance.reaching(seen),
     )
     is_due = model.mass.rows >= _RESCALE_GROWTH * model.scaling.rows or model.likelihood.is_stale
     return (rescaled(model, settings) if is_due or not given.streaming else model), data
+
+
+def _has_outgrown(model: Model, given: Given, rows: int, ranks: Ranks) -> bool:
+    """Whether a warm start's rows are enough for a new fit, and would be cramped by the quantiles of the first."""
+    columns = model.columns
+    is_alike = getattr(given.source, "names", None) == (columns.names if columns.named else None)
+    if not is_alike or 2 * rows < model.scaling.rows:
+        return False
+    table = ranks.attempt(lambda: columns.read(given.source))
+    if 2 * model.scaling.rows <= min(rows, 2 * _SMALL_FIT):
+        return True
+    on_host = map_tensors(columns, torch.Tensor.cpu)
+    sample, _ = sample_of(Data(table, given.y, given.weight), on_host, ranks)
+    return not model.scaling.suits(sample)
 
 
 def rescaled(model: Model, settings: Settings) -> Model:

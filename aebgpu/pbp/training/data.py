@@ -58,8 +58,7 @@ class Data:
         if self.units is None or self.by_date:
             return 1.0
         sizes = np.unique(self.units, return_counts=True)[1]
-        size = float(sizes @ sizes / len(self))
-        return min(size, (_SMALL_UNIT * size) ** 0.5)
+        return min(float(sizes @ sizes / len(self)), _SMALL_UNIT)
 
     def kept(self, values: np.ndarray) -> np.ndarray:
         """Of one value for each of the caller's rows."""

@@ -40,7 +40,7 @@ def finish(model: Model, feed: Feed, ranks: Ranks, with_head: bool, thorough: bo
         fitted = None if sample is None else fit_head(model, sample)
         model = model.with_ensemble(head=fitted and fitted.head)
         if not len(held):
-            return model.knowing_its_ignorance()
+            return model.knowing_its_ignorance(feed.first.encoded.inputs)
         if fitted:
             sources.append(_as_source(fitted, sources[0]))
         targets = held.targets.cpu()
@@ -58,7 +58,7 @@ def finish(model: Model, feed: Feed, ranks: Ranks, with_head: bool, thorough: bo
         model = dataclasses.replace(
             model, likelihood=likelihood, watch=_watch(model, likelihood, sources, shares, held_out)
         )
-    model = model.knowing_its_ignorance()
+    model = model.knowing_its_ignorance(feed.first.encoded.inputs)
     if not thorough:
         return model
     return dataclasses.replace(model, likelihood=likelihood.balanced(lambda term: _total(term, model, feed, ranks)))

@@ -10,7 +10,7 @@ from torch import Tensor
 from aebgpu.pbp.model import Model
 from aebgpu.pbp.networks import spectrum
 from aebgpu.pbp.networks.head import Evidence, Features, Head, Posterior
-from aebgpu.pbp.networks.sensitivity import sensitivity
+from aebgpu.pbp.networks.sensitivity import random_inputs, sensitivity
 from aebgpu.pbp.networks.spectrum import Spectrum
 from aebgpu.pbp.records import map_tensors
 from aebgpu.pbp.training.feed import Encoded
@@ -35,7 +35,7 @@ def fit_head(model: Model, sample: Encoded) -> FittedHead:
     y = model.likelihood.as_outputs(sample.targets).cpu().double()
     weight = sample.weights.cpu().double()
 
-    basis = _basis(model)
+    basis = _basis(model, sample.inputs)
     exact = _rows_for_exact_process((inputs @ basis).numpy(), weight.numpy(), random)
     z = (inputs[exact] @ basis).double().numpy()
     features, posterior = _start(basis, spectrum.fitted(z, y[exact].numpy(), weight[exact].numpy(), random), y.shape[1])
@@ -62,7 +62,7 @@ def fit_head(model: Model, sample: Encoded) -> FittedHead:
 
 def blind_head(model: Model) -> Head:
     """One that has seen no row, for a stream."""
-    basis = _basis(model)
+    basis = _basis(model, random_inputs(model.scaling.variance))
     features, posterior = _start(
         basis, spectrum.blind(basis.shape[1], np.random.default_rng(model.seed)), model.likelihood.located
     )
@@ -80,7 +80,7 @@ def _start(basis: Tensor, chosen: Spectrum, outputs: int) -> tuple[Features, Pos
     )
 
 
-def _basis(model: Model) -> Tensor:
+def _basis(model: Model, inputs: Tensor) -> Tensor:
     """(plain inputs, chosen): it undoes the whitening, standardises, and picks those that matter most to the views."""
     scaling = model.scaling
     encoding = scaling.encoding
@@ -88,8 +88,7 @@ def _basis(model: Model) -> Tensor:
     is_candidate = (variance > 0) | (encoding.level.isnan().cpu() & (model.turns == 0))
     chosen = is_candidate.nonzero()[:, 0] if is_candidate.any() else torch.tensor([0])
     if len(chosen) > _MOST_INPUTS:
-        by_input = sensitivity(model.ensemble, scaling.variance, model.likelihood.located).cpu()
-        by_plain = scaling.plain_origin.cpu().bincount(by_input)
+        by_plain = sensitivity(model.ensemble, inputs, scaling.plain_origin, model.likelihood.located)
         chosen = chosen[by_plain[chosen].argsort(descending=True, stable=True)[:_MOST_INPUTS]]
 
     basis = variance.new_zeros(encoding.plain, len(chosen))

@@ -1,6 +1,5 @@
 """What training must know of all ranks' rows before it starts: tallies, moments and a sample."""
 
-import dataclasses
 import functools
 
 import numpy as np
@@ -60,9 +59,7 @@ def target_moments(data: Data, ranks: Ranks) -> Moments:
     def own(rows: slice) -> Moments:
         y = arrays.take(data.y, rows).double()
         weight = None if data.weight is None else arrays.take(data.weight, rows)
-        if fence is None:
-            return Moments.of(y, weight)
-        return dataclasses.replace(Moments.of(y.clamp(*fence), weight), low=y.amin(0), high=y.amax(0))
+        return Moments.of(y, weight) if fence is None else Moments.of(y.clamp(*fence), weight).spanning(y)
 
     moments = functools.reduce(Moments.merge, map(own, arrays.blocks(*data.y.shape)))
     return functools.reduce(Moments.merge, ranks.gather(moments))
@@ -86,9 +83,8 @@ def feature_moments(
         parts = []
         for block in data.blocks(device):
             features = columns.features(block.own, block.tally_folds)
-            if tamed_by is not None and not (features.double().abs() >= MAX_RAW_VALUE).any():
-                features = tamed_by.tamed(features)
-            parts.append(Moments.of(features, block.weight))
+            part = Moments.of(features if tamed_by is None else tamed_by.tamed(features), block.weight)
+            parts.append(part if tamed_by is None else part.spanning(features))
         moments = functools.reduce(Moments.merge, parts)
         if (
             (moments.low <= -MAX_RAW_VALUE).any()
