@@ -204,3 +204,64 @@ def test_a_stream_follows_a_change_of_sign(make, random):
     X = random.standard_normal((3000, 5))
     y = (X[:, 0] + np.sin(2 * X[:, 1])) * np.where(np.arange(len(X)) < 1000, 1, -1) + random.normal(0, 0.3, len(X))
     assert rmse(streamed(make(), X[:2000], y[:2000]), X[2000:], y[2000:]) < 2 * 0.3
+
+
+def test_a_wild_value_on_one_side_leaves_the_doubt_on_the_other(make, random):
+    X = random.standard_normal((500, 2))
+    y = 2 * X[:, 0] + random.normal(0, 0.3, len(X))
+    X[0, 0] = -9999
+    assert coverage(make().fit(X, y), np.array([[10.0, 0], [20, 0]]), np.array([20, 40])) == 1
+
+
+def test_nines_among_a_few_ratings_are_placeholders(make, random):
+    y = np.r_[[-9999] * 6, random.integers(1, 6, 294)]
+    with pytest.warns(UserWarning, match="Left out 6 of 300"):
+        model = make().fit(random.standard_normal((300, 2)), y)
+    assert model.predict([[0, 0]]) == pytest.approx(3, abs=0.4)
+
+
+def test_equal_effects_are_equally_important_whatever_their_shape(make, random):
+    X = np.c_[
+        random.standard_normal(1000), random.random(1000) < 0.5, random.lognormal(0, 2, 1000), random.random(1000)
+    ]
+    y = X[:, 0] + 2 * X[:, 1] + np.log(X[:, 2]) / 2 + random.normal(0, 0.3, len(X))
+    np.testing.assert_allclose(make().fit(X, y).feature_importances_, [1 / 3, 1 / 3, 1 / 3, 0], atol=0.1)
+
+
+def test_separable_classes_stay_sure_up_to_the_edge_of_the_rows(random):
+    X = random.standard_normal((600, 2))
+    model = PBPClassifier(random_state=0).fit(X, X[:, 0] > 0)
+    assert model.predict_proba([[2, 0], [X[:, 0].max(), 0]])[:, 1].min() > 0.9
+
+
+def test_two_large_groups_do_not_widen_the_intervals_by_themselves(make, curved):
+    model = make().fit(*curved(1500), groups=np.arange(1500) % 2)
+    assert coverage(model, *curved(2000)) < 0.94
+
+
+@pytest.mark.parametrize("how", ["warm_start", "partial_fit"])
+def test_a_trend_is_followed_as_the_rows_grow(make, random, how):
+    X = np.c_[np.arange(2050.0), random.standard_normal(2050)]
+    y = X[:, 0] / 1000 + X[:, 1] + random.normal(0, 0.3, len(X))
+    model = make().set_params(warm_start=True).fit(X[:400], y[:400])
+    model = streamed(model, X[400:2000], y[400:2000]) if how == "partial_fit" else model.fit(X[:2000], y[:2000])
+    assert rmse(model, X[2000:], y[2000:]) < 0.45
+    assert model.predict(X[2000:], return_std=True)[1].max() < 0.6
+
+
+def test_a_warm_start_learns_gaps_that_are_new(make, curved):
+    X, y = curved(1200)
+    X[600::2, 7] = np.nan
+    model = make().set_params(warm_start=True).fit(X[:600], y[:600]).fit(X, y)
+    assert model.model_.scaling.rows == 1200
+
+
+@pytest.mark.parametrize("rows", [1, 100])
+def test_a_stream_after_a_fit_keeps_a_skewed_targets_total(make, random, rows):
+    X = random.standard_normal((2300, 3))
+    y = (random.random(len(X)) < 0.1) * random.lognormal(X[:, 0] / 2, 1)
+    model = make().fit(X[:2000], y[:2000])
+    for start in range(2000, 2300, 100):
+        for first in range(start, start + 100, rows):
+            model.partial_fit(X[first : first + rows], y[first : first + rows])
+        assert model.predict(X).mean() == pytest.approx(y.mean(), rel=0.4)

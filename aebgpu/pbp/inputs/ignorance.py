@@ -12,6 +12,8 @@ from aebgpu.pbp.inputs.moments import Moments
 from aebgpu.pbp.inputs.scaling import Scaling
 
 _STDS_IN_REACH = 2.5
+_LINEAR_OVER_LEAST_REACH = 3.0
+_COMMON_GAPS = 0.02  # of the rows, from which the networks learn them without a flag
 _FARTHEST = 10.0  # times the reach; the doubt grows no further
 
 
@@ -23,8 +25,9 @@ class Ignorance(NamedTuple):
     explained: Tensor
     """The variance of the prediction that comes from the feature."""
     centre: Tensor
-    inverse_reach: Tensor
-    """The reach spans the training rows, and all the values that an input follows before it levels off."""
+    inverse_above: Tensor
+    """One over the reach: the distance from the centre to the highest training value. Zero if the input is linear."""
+    inverse_below: Tensor
 
     @classmethod
     def none(cls, features: int) -> "Ignorance":
@@ -43,23 +46,31 @@ class Ignorance(NamedTuple):
         of_column = origins.bincount(explained)[origins]
         features = torch.arange(len(origins))
         is_own = features < (len(columns.used) or columns.count)
-        knows_gaps = torch.isin(features, with_gap_flags) & (seen.weight < seen.weight.max() * (1 - 1e-12))
+        gap_share = 1 - seen.weight / seen.weight.max()
+        knows_gaps = gap_share > torch.where(torch.isin(features, with_gap_flags), 1e-12, _COMMON_GAPS)
         is_category = torch.tensor([UNSEEN in levels for levels in columns.levels])
 
         of_gap = of_column * (is_own & ~knows_gaps)
         centre, inverse_linear = scaling.linear_range().cpu()
-        return cls(of_gap, of_column * is_category, explained, centre, inverse_linear).reaching(seen)
+        most = _LINEAR_OVER_LEAST_REACH * inverse_linear
+        return cls(of_gap, of_column * is_category, explained, centre, most, most).reaching(seen)
 
     def reaching(self, seen: Moments) -> "Ignorance":
-        """With a reach that spans the values `seen` too."""
+        """With reaches that span the values `seen` too."""
         low, high = (each.to(self.centre.device) for each in (seen.low, seen.high))
-        furthest = torch.maximum(high - self.centre, self.centre - low).clamp(min=0)
-        return self._replace(inverse_reach=self.inverse_reach.minimum(1 / furthest))
+        return self._replace(
+            inverse_above=self.inverse_above.minimum(1 / (high - self.centre).clamp(min=1e-300)),
+            inverse_below=self.inverse_below.minimum(1 / (self.centre - low).clamp(min=1e-300)),
+        )
+
+    def is_new(self, features: Tensor) -> Tensor:
+        """(rows,): whether each has a first gap or an unseen category."""
+        return torch.where(features.isnan(), self.of_gap, (features == UNSEEN) * self.of_unseen).any(1)
 
     def variance(self, features: Tensor) -> Tensor:
-        """(rows, 1) in float64."""
-        distance = ((features - self.centre).nan_to_num(0) * self.inverse_reach).abs()
-        excess = _STDS_IN_REACH * (distance.clamp(1, _FARTHEST) - 1)
-        otherwise = torch.addcmul(
-            (features == UNSEEN) * self.of_unseen, excess.square(), self.explained)
+        """(rows, 1) in float64. At d reaches from the centre, the doubt grows as (d − 1)² / d: gently at first."""
+        offset = (features - self.centre).nan_to_num(0)
+        distance = torch.maximum(offset * self.inverse_above, -offset * self.inverse_below).clamp(1, _FARTHEST)
+        stds = _STDS_IN_REACH * (distance - 1).square() / distance
+        otherwise = torch.addcmul((features == UNSEEN) * self.of_unseen, stds.square(), self.explained)
         return torch.where(features.isnan(), self.of_gap, otherwise).sum(1, keepdim=True)

@@ -70,6 +70,11 @@ class Likelihood(abc.ABC):
     def as_outputs(self, targets: Tensor) -> Tensor:
         """(rows, located): outputs that would fit these targets, which the head learns by least squares."""
 
+    @property
+    def span(self) -> tuple[float, float] | None:
+        """The range of `as_outputs`, if outputs beyond it all say the same."""
+        return None
+
     def summaries(self, y: np.ndarray) -> np.ndarray:
         """(rows, a few): the numbers whose means describe a category of an input column."""
         return y[:, :4]
@@ -121,6 +126,16 @@ class Likelihood(abc.ABC):
     def balanced(self, sweep: Sweep) -> Self:
         """A last adjustment, on the training rows."""
         return self
+
+    @property
+    def is_skewed(self) -> bool:
+        """Whether the targets' mean is so small that one rare event moves a network by more."""
+        return False
+
+    @property
+    def hides_a_bias(self) -> bool:
+        """Whether `balanced` had to move the networks' means far. That holds only while they stay as they are."""
+        return False
 
     def adapted(self, outputs: Outputs, targets: Tensor, rates: Tensor) -> Self:
         """Calibrated a little further on a stream's rows before they are learnt. Each counts by its rate."""

@@ -44,9 +44,15 @@ class Classes(Likelihood):
         return 1 if len(self.labels) == 2 else len(self.labels)
 
     def as_outputs(self, targets: Tensor) -> Tensor:
+        low, high = self.span
+        return low + (high - low) * (targets if self.outputs == 1 else self._one_hot(targets))
+
+    @property
+    def span(self) -> tuple[float, float]:
         if self.outputs == 1:
-            return _PROBIT_MARGIN * (2 * targets - 1)
-        return (_SOFTMAX_MARGIN + math.log(self.outputs)) * (self._one_hot(targets) - 1 / self.outputs)
+            return -_PROBIT_MARGIN, _PROBIT_MARGIN
+        margin = _SOFTMAX_MARGIN + math.log(self.outputs)
+        return -margin / self.outputs, margin - margin / self.outputs
 
     def summaries(self, y: np.ndarray) -> np.ndarray:
         """Whether a row is of each class but the first. Many classes share a few indicators."""

@@ -30,6 +30,8 @@ _LIFTS = 1e-3 * np.sinh(np.linspace(-22, 22, 111))
 _LEAST_EXPLAINED = 0.9  # of the training rows' squared errors, by the predicted variance
 _TOTAL_LEEWAY = 0.015  # of a bounded target's total
 _MOST_SURPRISE = 16.0
+_SKEWED = 2.0  # a bounded target's standard deviation over its mean
+_LARGE_LIFT = 0.25
 _FARTHEST = 5.0
 _TRACE = 1e-6
 _STALE_SCALE = 2.0
@@ -179,6 +181,14 @@ class Regression(Likelihood):
         )
         calibration = self.calibration.with_total_var(least, torch.full_like(least, torch.inf))
         return dataclasses.replace(self, calibration=calibration._replace(lift=self.shift.new_tensor(lift)))
+
+    @property
+    def is_skewed(self) -> bool:
+        return bool((_SKEWED * (self.shift - self.low) < self.scale).any())
+
+    @property
+    def hides_a_bias(self) -> bool:
+        return self.calibration.lift.max().item() > _LARGE_LIFT and self.is_skewed
 
     def adapted(self, outputs: Outputs, targets: Tensor, rates: Tensor) -> Self:
         """The noise answers for its share of each row's squared error."""

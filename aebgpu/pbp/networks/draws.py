@@ -48,13 +48,13 @@ class Sampler:
         mean = outputs.mean[..., :located]
         scatter = (mean - mean.mean(0)).permute(2, 1, 0) / len(mean) ** 0.5
         wobble = _with_variance(self._wobble(inputs)[:located], parts.var[..., :located].mean(0).T[..., None])
-        if ensemble.head is None:
+        if ensemble.head is None or parts.head_mean is None:
             return Factors(torch.cat([scatter, wobble], -1), unknown)
 
         head = parts.head_factor.expand(located, -1, -1)
         head_var = parts.head_factor.square().sum(1, keepdim=True)
         familiar = _with_variance(head, head_var.clamp(max=ensemble.head.familiar))
-        own_doubt, dispute = ensemble.head.doubts(head_var, parts.difference)
+        own_doubt, dispute = ensemble.head.doubts(head_var, ensemble.difference(parts.head_mean, parts.mean))
         share = ensemble.head_share
         own = [scatter, (1 - share) * wobble, share * familiar]
         doubt = [_with_variance(head, own_doubt), dispute.T[..., None], unknown]

@@ -47,12 +47,6 @@ class Parts(NamedTuple):
     head_factor: Tensor
     """(rows, features)"""
 
-    @property
-    def difference(self) -> Tensor:
-        """Of the head's mean from the views'."""
-        assert self.head_mean is not None
-        return self.head_mean - self.mean[..., : self.head_mean.shape[1]].mean(0)
-
 
 @dataclass(frozen=True)
 class Ensemble:
@@ -61,6 +55,12 @@ class Ensemble:
     """Of the views among themselves, each times the likelihood's unit for it."""
     head: Head | None = None
     head_share: float = 0.0
+    span: tuple[float, float] | None = None
+    """The likelihood's."""
+
+    @classmethod
+    def even(cls, views: Sequence[View], span: tuple[float, float] | None) -> "Ensemble":
+        return cls(tuple(views), (1 / len(views),) * len(views), span=span)
 
     @property
     def members(self) -> int:
@@ -93,11 +93,16 @@ class Ensemble:
             return Outputs(mean, var, self.log_noise, torch.zeros_like(mean[0, :, :1]))
         share = self.head_share
         head_var = head_factor.square().sum(1, keepdim=True)
-        own_doubt, dispute = self.head.doubts(head_var, parts.difference)
+        own_doubt, dispute = self.head.doubts(head_var, self.difference(head_mean, mean))
         located = head_mean.shape[1]
         pooled_mean = torch.cat([mean[..., :located].lerp(head_mean, share), mean[..., located:]], -1)
         pooled_var = torch.add(share**2 * head_var.clamp(max=self.head.familiar), var, alpha=(1 - share) ** 2)
         return Outputs(pooled_mean, pooled_var, self.log_noise, torch.addcmul(own_doubt, dispute, dispute))
+
+    def difference(self, head_mean: Tensor, views_mean: Tensor) -> Tensor:
+        """Of the head's mean (rows, located) from the members' (members, rows, outputs), as far as it matters."""
+        centre = views_mean[..., : head_mean.shape[1]].mean(0)
+        return head_mean - centre if self.span is None else head_mean.clamp(*self.span) - centre.clamp(*self.span)
 
     @cached_property
     def log_noise(self) -> Tensor:

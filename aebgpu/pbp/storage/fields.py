@@ -40,7 +40,7 @@ _FEATURES = _same("basis", "offset", "frequencies")
 _POSTERIOR = _same("prior", "band", "noise", "mean", "root", "square", "rows")
 _MASS = _same("rows", "weight", "unit")
 _WATCH = _same("rows", "usual_loss", "alarm", "dispute", "tuned_at")
-_IGNORANCE = _same("of_gap", "of_unseen", "explained", "centre", "inverse_reach")
+_IGNORANCE = _same("of_gap", "of_unseen", "explained", "centre", "inverse_above", "inverse_below")
 _COLUMNS: dict[type[Column], Names] = {
     LeftOut: _same("name", "reason"),
     Number: _same("name"),
@@ -123,10 +123,10 @@ def _to_ensemble(of_views: list[Fields], of_head: Fields | None, likelihood: Lik
     views = tuple(View(Shape(tuple(view["sizes"]), likelihood.kind), **_attributes(view, _VIEW)) for view in of_views)
     shares = tuple(view["share"] for view in of_views)
     if of_head is None:
-        return Ensemble(views, shares)
+        return Ensemble(views, shares, span=likelihood.span)
     features = Features(**_attributes(of_head["features"], _FEATURES))
     posterior = Posterior(**_attributes(of_head["posterior"], _POSTERIOR))
-    return Ensemble(views, shares, Head.of(features, posterior, of_head["familiar"]), of_head["share"])
+    return Ensemble(views, shares, Head.of(features, posterior, of_head["familiar"]), of_head["share"], likelihood.span)
 
 
 def _named(record: Any, names: Names) -> Fields:

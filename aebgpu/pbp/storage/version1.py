@@ -56,7 +56,7 @@ def upgraded(header: Fields, tensors: dict[str, Tensor]) -> Fields:
         "mass": {"rows": old["seen.rows"], "weight": old["seen.weight"], "unit": old["seen.weight"] / old["seen.rows"]},
         "watch": {"rows": 0.0, "usual_loss": 0.0, "alarm": 0.0, "dispute": 0.0, "tuned_at": 0.0},
     }
-    names = "of_gap", "of_unseen", "explained", "centre", "inverse_reach"
+    names = "of_gap", "of_unseen", "explained", "centre", "inverse_above", "inverse_below"
     model["ignorance"] = {name: torch.zeros(model["columns"]["count"], dtype=torch.float64) for name in names}
     new_description = {
         "estimator": "PBPRegressor" if is_regression else "PBPClassifier",

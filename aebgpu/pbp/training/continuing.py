@@ -18,6 +18,7 @@ from aebgpu.pbp.training.start import SETTLED_ROWS, Given, device_for, start, tr
 from aebgpu.pbp.training.statistics import feature_moments, sample_of, target_moments, with_crossed_tallies
 
 _SMALL_FIT = 200
+_MOST_NEW = 0.01
 _RESCALE_GROWTH = 1.25
 _STALE_RATIO = 4.0
 _NOISE_RETENTION = 0.2
@@ -59,7 +60,7 @@ def continued(model: Model, given: Given, ranks: Ranks) -> tuple[Model, Data]:
 
 
 def _has_outgrown(model: Model, given: Given, rows: int, ranks: Ranks) -> bool:
-    """Whether a warm start's rows are enough for a new fit, and would be cramped by the quantiles of the first."""
+    """Whether a warm start's rows are enough for a new fit, and would be cramped by the encoding of the first."""
     columns = model.columns
     is_alike = getattr(given.source, "names", None) == (columns.names if columns.named else None)
     if not is_alike or 2 * rows < model.scaling.rows:
@@ -69,7 +70,8 @@ def _has_outgrown(model: Model, given: Given, rows: int, ranks: Ranks) -> bool:
         return True
     on_host = map_tensors(columns, torch.Tensor.cpu)
     sample, _ = sample_of(Data(table, given.y, given.weight), on_host, ranks)
-    return not model.scaling.suits(sample)
+    is_new = map_tensors(model.ignorance, torch.Tensor.cpu).is_new(sample)
+    return bool(is_new.float().mean() > _MOST_NEW) or not model.scaling.suits(sample)
 
 
 def rescaled(model: Model, settings: Settings) -> Model:

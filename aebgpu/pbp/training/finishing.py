@@ -30,7 +30,7 @@ _LEAST_SHARE = 0.04  # a view with less is not worth its time in every predictio
 def finish(model: Model, feed: Feed, ranks: Ranks, with_head: bool, thorough: bool = True) -> Model:
     """A checkpoint on the way need not be `thorough`: it then has no head, and takes no pass over the rows."""
     views = model.ensemble.views
-    model = dataclasses.replace(model, ensemble=Ensemble(views, (1 / len(views),) * len(views)), watch=Watch())
+    model = dataclasses.replace(model, ensemble=Ensemble.even(views, model.likelihood.span), watch=Watch())
     held = feed.held_out
     sample = feed.sample(OTHER_ROWS) if with_head and thorough else None
     sources = [_left_out(view, held) for view in views] if len(held) else []
@@ -111,7 +111,7 @@ def _doubt(ensemble: Ensemble, sources: list[Outputs], shares: Tensor) -> Tensor
     if ensemble.head is None:
         return torch.zeros_like(sources[0].mean[0, :, :1])
     head = sources[-1]
-    difference = (head.mean - _of_views(sources, shares).mean)[0, :, : ensemble.head.outputs]
+    difference = ensemble.difference(head.mean[0, :, : ensemble.head.outputs], _of_views(sources, shares).mean)
     own_doubt, dispute = ensemble.head.doubts(head.var[0, :, :1], difference)
     return own_doubt + dispute.square()
 

@@ -91,7 +91,7 @@ def start(given: Given, seed: int, ranks: Ranks) -> tuple[Model, Data]:
         first_view(shape, design, members, scaling, settings, inputs, random)
         for shape, design in zip(shapes, designs, strict=True)
     ]
-    ensemble = Ensemble(tuple(views), (1 / len(views),) * len(views))
+    ensemble = Ensemble.even(views, likelihood.span)
     ignorance = Ignorance.none(len(columns.levels))
     return Model(columns, scaling, ensemble, likelihood, seed, 0, mass, Watch(), ignorance).to(device), data
 

@@ -29,6 +29,7 @@ _LEAST_MEMORY = 10
 _MOST_SURPRISE = 5.0  # a row's loss counts as at most this many usual ones
 _TOLERATED = 2.0  # usual losses a row
 _ALARM = 40.0
+_PULL_TO_HEAD = 0.3  # usual losses a row, where the views lurch
 _ROWS_KEPT = 5  # the worth of what the head keeps after a change
 _TUNING_GROWTH = 1.25
 _MANY_ROWS = 256  # from which a new posterior is quicker than updating the old one
@@ -40,6 +41,10 @@ def tested(model: Model, data: Data, settings: Settings, ranks: Ranks) -> Model:
         return model.with_ensemble(head=blind_head(model), head_share=0.5) if settings.head else model
     if not settings.validation_fraction or model.likelihood.is_degenerate:
         return model
+    if model.likelihood.hides_a_bias and model.ensemble.head is not None:  # whose least squares keep the total
+        watch = model.watch._replace(rows=0.0)
+        model = dataclasses.replace(model, likelihood=model.likelihood.uncalibrated(), watch=watch)
+        model = model.with_ensemble(head_share=1.0)
     step = len(data) * ranks.count // _MOST_TESTED + 1
     rows = Encoded.of(data.read(slice(0, len(data), step), model.device), model, [0])
     if ranks.distributed:
@@ -98,6 +103,9 @@ def _reweighed(model: Model, head: Head, parts: Parts, targets: Tensor, weight: 
     ]
     agreement, new_dispute, rows, more_familiar = torch.stack(sums).tolist()
 
+    pull = _PULL_TO_HEAD * rows * model.watch.usual_loss * model.likelihood.is_skewed
+    agreement += pull
+    new_dispute += pull
     dispute = model.watch.dispute * _MEMORY / (_MEMORY + rows) + 1e-30
     firmness = dispute + model.watch.usual_loss
     share = min(max((model.ensemble.head_share * firmness + agreement) / (firmness + new_dispute), 0.0), 1.0)
