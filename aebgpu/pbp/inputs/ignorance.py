@@ -69,8 +69,9 @@ class Ignorance(NamedTuple):
 
     def variance(self, features: Tensor) -> Tensor:
         """(rows, 1) in float64. At d reaches from the centre, the doubt grows as (d − 1)² / d: gently at first."""
-        offset = (features - self.centre).nan_to_num(0)
+        is_gap = features.isnan()
+        offset = torch.where(is_gap, 0, features - self.centre)
         distance = torch.maximum(offset * self.inverse_above, -offset * self.inverse_below).clamp(1, _FARTHEST)
         stds = _STDS_IN_REACH * (distance - 1).square() / distance
         otherwise = torch.addcmul((features == UNSEEN) * self.of_unseen, stds.square(), self.explained)
-        return torch.where(features.isnan(), self.of_gap, otherwise).sum(1, keepdim=True)
+        return torch.where(is_gap, self.of_gap, otherwise).sum(1, keepdim=True)

@@ -32,15 +32,15 @@ def finish(model: Model, feed: Feed, ranks: Ranks, with_head: bool, thorough: bo
     views = model.ensemble.views
     model = dataclasses.replace(model, ensemble=Ensemble.even(views, model.likelihood.span), watch=Watch())
     held = feed.held_out
-    sample = feed.sample(OTHER_ROWS) if with_head and thorough else None
+    sample = feed.sample(OTHER_ROWS)
     sources = [_left_out(view, held) for view in views] if len(held) else []
     units = [model.likelihood.unit(source.var) for source in sources]
     sources = [_pooled([source], torch.tensor([unit])) for source, unit in zip(sources, units, strict=True)]
     with serial_blas(), serial_torch():
-        fitted = None if sample is None else fit_head(model, sample)
+        fitted = fit_head(model, sample) if with_head and thorough else None
         model = model.with_ensemble(head=fitted and fitted.head)
         if not len(held):
-            return model.knowing_its_ignorance(feed.first.encoded.inputs)
+            return model.knowing_its_ignorance(sample.inputs)
         if fitted:
             sources.append(_as_source(fitted, sources[0]))
         targets = held.targets.cpu()
@@ -58,7 +58,7 @@ def finish(model: Model, feed: Feed, ranks: Ranks, with_head: bool, thorough: bo
         model = dataclasses.replace(
             model, likelihood=likelihood, watch=_watch(model, likelihood, sources, shares, held_out)
         )
-    model = model.knowing_its_ignorance(feed.first.encoded.inputs)
+    model = model.knowing_its_ignorance(sample.inputs)
     if not thorough:
         return model
     return dataclasses.replace(model, likelihood=likelihood.balanced(lambda term: _total(term, model, feed, ranks)))
