@@ -64,7 +64,7 @@ def _small_optimisation(options: argparse.Namespace) -> Table:
 
 def _large_optimisation(options: argparse.Namespace) -> Table:
     start = 200 if options.quick else 2000
-    steps = 1 if options.quick else 5
+    steps = 1 if options.quick else 3
     seeds = _seeds(options, 1)
     proposers = optimisation.proposers(optimisation.by_gradient)
     for propose in proposers.values():  # compile off the clock

@@ -258,3 +258,15 @@ def test_without_the_extra_it_names_the_extra(missing, regressor, tmp_path, monk
         monkeypatch.delitem(sys.modules, f"aebgpu.pbp.estimators.{module}")
     with pytest.raises(ImportError, match=r"pip install 'aebgpu\[onnx\]'"):
         regressor[0].export(tmp_path / "model.onnx")
+
+
+def test_a_certain_row_gets_no_nan(tmp_path):
+    X = np.random.default_rng(0).standard_normal((200, 2))
+    model = PBPClassifier(**SMALL, ramps=False, head=False).fit(X, X[:, 0] > 0)
+    (view,) = model.model_.ensemble.views
+    view.var.mul_(1e-6)
+    model.export(tmp_path / "model.onnx")
+    rows = np.c_[np.linspace(-100, 100, 401), np.zeros(401)]
+    (found,) = runtime.InferenceSession(tmp_path / "model.onnx").run(None, {"X": rows})
+    assert model.predict_proba(rows).min() < 1e-100
+    np.testing.assert_allclose(found, model.predict_proba(rows), atol=1e-5)

@@ -1,6 +1,7 @@
 """The forward pass, traced into ONNX's operators."""
 
 import contextlib
+import functools
 import logging
 import math
 import warnings
@@ -44,7 +45,10 @@ def traced(model: Model, level: float) -> onnx.GraphProto:
             torch.export.export(forward, (example,), dynamic_shapes=[{0: torch.export.Dim.DYNAMIC}], strict=False),
             output_names=[RESULT + name for name in names],
             opset_version=OPSET,
-            custom_translation_table={torch.ops.aten.erfc.default: _erfc},
+            custom_translation_table={
+                torch.ops.aten.erfc.default: _erfc,
+                torch.ops.aten.special_log_ndtr.default: _log_ndtr,
+            },
             optimize=False,  # its rewrites take any small constant for zero
             verbose=False,
         )
@@ -68,15 +72,12 @@ class _Forward(torch.nn.Module):
         return {name: values + spoilt.view(-1, *[1] * (values.ndim - 1)) for name, values in results.items()}
 
 
-def _erfc(x: Any) -> Any:
+def _erfc(x: Any, like: Any = None) -> Any:
     """ONNX has only erf, and 1 − erf has no digits left in the tail, from which quantiles near a bound come.
 
     With t = √2 |x|, the tail is 2 φ(t) times the Mills ratio, of which the kernels' polynomial is used.
     """
-
-    def constant(value: float) -> Any:
-        return op.Constant(value=onnx.numpy_helper.from_array(np.array(value, x.dtype.numpy())))
-
+    constant = functools.partial(_constant, x if like is None else like)  # a value made here has no type yet
     one = constant(1)
     u = op.Reciprocal(op.Add(one, op.Mul(op.Abs(x), constant(math.sqrt(2) / 4))))
     *coefficients, highest = (constant(math.sqrt(2 / math.pi) * each) for each in MILLS)
@@ -86,6 +87,15 @@ def _erfc(x: Any) -> Any:
     tail = op.Mul(ratio, op.Exp(op.Neg(op.Mul(x, x))))
     sign = op.Sign(x)
     return op.Add(op.Mul(sign, tail), op.Sub(one, sign))
+
+
+def _log_ndtr(z: Any) -> Any:
+    """The exporter's own overflows in the far tail. This gives −∞ there, and so a probability of zero."""
+    return op.Log(op.Mul(_constant(z, 0.5), _erfc(op.Mul(z, _constant(z, -math.sqrt(0.5))), z)))
+
+
+def _constant(like: Any, value: float) -> Any:
+    return op.Constant(value=onnx.numpy_helper.from_array(np.array(value, like.dtype.numpy())))
 
 
 @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 import math
 import zlib
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -75,16 +76,26 @@ def units_of_copies(data: Data) -> np.ndarray | None:
 
     Where the same inputs come with other targets, or very often, new rows will repeat them too. Those are no copies.
     """
-    by_y = np.concatenate([_hashes(arrays.take(data.y, rows)) for rows in arrays.blocks(*data.y.shape)])
+    by_y = _all_hashes((arrays.take(data.y, rows) for rows in arrays.blocks(*data.y.shape)), len(data))
     if (np.diff(np.sort(by_y)) != 0).all():
         return None
-    by_x = np.concatenate([_hashes(block.own) for block in data.blocks(arrays.device_of(data.table) or arrays.CPU)])
+    by_x = _all_hashes((block.own for block in data.blocks(arrays.device_of(data.table) or arrays.CPU)), len(data))
     if (np.diff(np.sort(by_x)) != 0).all():
         return None
     _, first_rows, kinds, counts = np.unique(by_x, return_index=True, return_inverse=True, return_counts=True)
     is_mixed = np.bincount(kinds, by_y != by_y[first_rows][kinds]) > 0
     is_copy = ((counts > 1) & (counts <= max(_MOST_COPIES, len(data) // 100)) & ~is_mixed)[kinds]
     return np.where(is_copy, by_x, by_x + np.arange(len(data))) if is_copy.any() else None
+
+
+def _all_hashes(blocks: Iterable[torch.Tensor], rows: int) -> np.ndarray:
+    """Into one array, since a small one kept for each block would pin the heap between the blocks' large ones."""
+    hashes = np.empty(rows, np.int64)
+    start = 0
+    for block in blocks:
+        hashes[start : start + len(block)] = _hashes(block)
+        start += len(block)
+    return hashes
 
 
 def _hashes(rows: torch.Tensor) -> np.ndarray:

@@ -15,7 +15,7 @@ from aebgpu.pbp.inputs.moments import Moments
 from aebgpu.pbp.inputs.scaling import Scaling
 from aebgpu.pbp.likelihoods.base import Likelihood
 from aebgpu.pbp.model import Mass, first_unusable
-from aebgpu.pbp.training.data import Data
+from aebgpu.pbp.training.data import Block, Data
 from aebgpu.pbp.training.ranks import Ranks
 
 _SAMPLE_NUMBERS = 2**21
@@ -79,13 +79,14 @@ def feature_moments(
 ) -> Moments:
     """This is also where every value is checked."""
 
+    def of_block(block: Block) -> Moments:
+        features = columns.features(block.own, block.tally_folds)
+        if tamed_by is None:
+            return Moments.of(features, block.weight)
+        return Moments.of(tamed_by.tamed(features), block.weight).spanning(features)
+
     def own() -> Moments:
-        parts = []
-        for block in data.blocks(device):
-            features = columns.features(block.own, block.tally_folds)
-            part = Moments.of(features if tamed_by is None else tamed_by.tamed(features), block.weight)
-            parts.append(part if tamed_by is None else part.spanning(features))
-        moments = functools.reduce(Moments.merge, parts)
+        moments = functools.reduce(Moments.merge, map(of_block, data.blocks(device)))  # a list would fragment the heap
         if (
             (moments.low <= -MAX_RAW_VALUE).any()
             or (moments.high >= MAX_RAW_VALUE).any()
