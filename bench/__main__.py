@@ -6,7 +6,7 @@ import re
 import shlex
 import sys
 
-from aebgpu.ops.backend import resolve_device
+from aebgpu.ops.devices import resolve_device
 from bench import accuracy, report, speed
 
 BENCHMARKS = {

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from aebgpu.kernels.caching import cached_property
 
-Combine = Callable[[Tensor], None] | None
+Combine = Callable[[Tensor], object] | None
 """Adds to a tensor, in place, those of the processes that hold the other rows."""
 
 
@@ -105,6 +105,20 @@ class Visits:
         ]
         repeated = np.array(table, np.int64).repeat(len(self.rows) // len(table), 0)
         return upload(torch.from_numpy(repeated), self.rows[0].x.device)
+
+
+class Batches(NamedTuple):
+    """The minibatch steps of one pass, on the CPU. Positions are in each network's order of its rows."""
+
+    bounds: Tensor
+    """(networks, steps + 1) int64: step s absorbs positions `bounds[n, s]` up to `bounds[n, s + 1]`, or none."""
+    probed: Tensor
+    """(networks,) int64: the *probe*, from which the Kronecker factors are estimated, is the positions before this."""
+    memory: Tensor
+    """(networks, 2) float32, in probes: the rows that a network remembers halfway through, and those that are new."""
+
+    def of(self, networks: slice) -> "Batches":
+        return Batches(*(each[networks] for each in self))
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:

@@ -1,3 +1,4 @@
+import contextlib
 import importlib.metadata
 import importlib.util
 import os
@@ -28,6 +29,28 @@ def mend_the_interpreter_of_triton_3_6():
     interpreter._patch_lang_tensor = patch_lang_tensor
 
 
+def quicken_the_interpreter():
+    """It patches all of `triton.language` again at each call of a device function, which takes half of its time."""
+    if importlib.util.find_spec("triton") is None:
+        return
+    from triton.runtime.interpreter import GridExecutor, InterpretedFunction
+
+    launch, call, patched = GridExecutor.__call__, InterpretedFunction.__call__, set()
+
+    def launch_afresh(executor, *args, **kwargs):
+        patched.clear()
+        return launch(executor, *args, **kwargs)
+
+    def call_patching_once(function, *args, **kwargs):
+        if function.fn.__module__ in patched:
+            return function.rewrite()(*args, **kwargs)
+        patched.add(function.fn.__module__)
+        return call(function, *args, **kwargs)
+
+    GridExecutor.__call__ = launch_afresh
+    InterpretedFunction.__call__ = call_patching_once
+
+
 HAS_GPU = torch.cuda.is_available() and importlib.util.find_spec("cupy") is not None
 NO_GPU = "needs a CUDA GPU and CuPy" + (
     "; there is a driver, so ask `aebgpu info`" if shutil.which("nvidia-smi") else ""
@@ -35,6 +58,7 @@ NO_GPU = "needs a CUDA GPU and CuPy" + (
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
     mend_the_interpreter_of_triton_3_6()
+    quicken_the_interpreter()
 
 settings.register_profile(
     "quick",
@@ -49,9 +73,13 @@ torch.set_num_threads(1)  # the tests run side by side
 
 def pytest_addoption(parser):
     parser.addoption("--pretend-gpu", action="store_true", help="run every test as if the machine had a GPU")
+    parser.addoption("--exhaustive", action="store_true", help="add the tests marked so, as CI does")
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--exhaustive"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("exhaustive")])
+        items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]
     for item in items:
         if item.get_closest_marker("gpu") or "gpu" in getattr(item, "fixturenames", ()):
             item.add_marker(pytest.mark.filterwarnings("error:aebgpu is"))  # falling back would pass for the kernel
@@ -127,6 +155,21 @@ def poisoned_memory():
     torch.use_deterministic_algorithms(True, warn_only=True)
     yield
     torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture
+def reduced_precision():
+    """`with reduced_precision("high")` allows tf32, and "medium" bfloat16 too."""
+
+    @contextlib.contextmanager
+    def allowed(precision):
+        torch.set_float32_matmul_precision(precision)
+        try:
+            yield
+        finally:
+            torch.set_float32_matmul_precision("highest")
+
+    return allowed
 
 
 @pytest.fixture

@@ -9,6 +9,7 @@ from aebgpu.kernels.stack import (
     KINDS,
     PROBIT,
     SOFTMAX,
+    Batches,
     Rows,
     Shape,
     Stack,
@@ -56,6 +57,12 @@ def problem(shape, counts, device="cpu", dtype=torch.float32, outlier=0.0, seed=
             y = (y.abs() * (100 if shape.sizes[-1] < 100 else 10**5)).floor() % max(shape.sizes[-1], 2)
         rows.append(Rows(x, y, draw(torch.rand, count + 3) * 4 if index % 2 else None, count // 2, count, 11 + index))
     return stack, Visits(rows)
+
+
+def batches(bounds):
+    """For networks that remember some rows already. The probe is not any one step."""
+    bounds = torch.as_tensor(bounds)
+    return Batches(bounds, bounds[:, -1].clamp(max=150), torch.tensor([3.0, 0.5]).repeat(len(bounds), 1))
 
 
 def assert_same_state(stack, exact, tolerance):

@@ -50,6 +50,7 @@ def compile_launches(call, capabilities=(80, 90)):
 
     def record(kernel, _grid):
         def launch(*args, **kwargs):
+            assert kwargs.get("enable_fp_fusion"), f"{kernel.fn.__name__} is launched without FUSING"
             named = {name: _describe(value) for name, value in kwargs.items()}
             launches.append((kernel.fn.__module__, kernel.fn.__name__, _describe(args), named))
 

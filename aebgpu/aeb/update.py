@@ -10,8 +10,9 @@ from aebgpu.ops import backend
 from aebgpu.ops.layers.layer_support import kernels
 from aebgpu.ops.linalg.inv_threshold import Bounds, cholesky, inv_threshold, inv_threshold_of_gram
 from aebgpu.ops.linalg.lowrank import LowRank, Precision, dense, diagonal, from_parts, parts, times
+from aebgpu.ops.operation import Operation
 
-KERNELS: backend.Kernels = {"numba": (torch.float32, torch.float64)}
+_OPERATION = Operation("precisions", {"numba": (torch.float32, torch.float64)})
 _LARGE = 4096  # a weight's shorter side times the number of threads
 
 
@@ -58,7 +59,7 @@ def updated_precisions(
 def _suits_kernel(mean: Tensor, var: Tensor | None) -> bool:
     """The kernel gives each weight one core. With many cores, torch is quicker on a large one."""
     is_large = min(mean.shape[0], mean.numel() // mean.shape[0]) * torch.get_num_threads() > _LARGE
-    return var is None and not is_large and backend.choose(KERNELS, mean.device, mean.dtype).backend == "numba"
+    return var is None and not is_large and backend.choose(_OPERATION, mean.device, mean.dtype).backend == "numba"
 
 
 def _empty_like(matrix: Precision) -> Precision:

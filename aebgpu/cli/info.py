@@ -11,7 +11,8 @@ from importlib import metadata
 
 import torch
 
-from aebgpu.ops import backend, selfcheck, trials
+from aebgpu.ops import backend, devices, selfcheck
+from aebgpu.ops.catalogue import OPERATIONS
 
 _PACKAGES = ("aebgpu", "torch", "numpy", "numba", "scikit-learn", "triton", "cupy", "nvidia-cuda-nvrtc")
 """Also any whose name adds a version of CUDA to one of these."""
@@ -25,7 +26,7 @@ def run(options: argparse.Namespace) -> None:
     refusal = None
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # the report gives every reason
         try:
-            device = backend.resolve_device(options.device)
+            device = devices.resolve_device(options.device)
         except RuntimeError as error:
             refusal = error
         else:
@@ -71,7 +72,7 @@ def _reason(device: torch.device, request: str) -> str:
     if device.type == "cuda":
         return "for rows that are on it, and for work that is quicker there"
     if torch.cuda.is_available():
-        return f"there is a GPU, but {backend.why_gpu_is_unusable(torch.device('cuda'))}"
+        return f"there is a GPU, but {devices.why_gpu_is_unusable(torch.device('cuda'))}"
     return "there is no GPU"
 
 
@@ -84,19 +85,19 @@ def _gpu_to_check(request: str) -> torch.device | None:
 
 def _print_cpu_backends() -> None:
     print("\n" + _ROW.format("On the CPU", "Backend", "Reason"))
-    for name, kernels, _ in trials.OPERATIONS:
-        print(_ROW.format(name, *backend.choose(kernels, torch.device("cpu"), torch.float32)))
+    for operation in OPERATIONS:
+        print(_ROW.format(operation.name, *backend.choose(operation, torch.device("cpu"), torch.float32)))
 
 
 def _print_gpu_checks(device: torch.device) -> None:
     print("\n" + _ROW.format(f"On {device}", "Backend", "Self-check"))
     exceptions: dict[str, Exception] = {}
-    for operation in trials.OPERATIONS:
+    for operation in OPERATIONS:
         for dtype in operation.kernels[operation.gpu_backend]:
             if problem := backend.missing_library(operation.gpu_backend):
                 verdict = selfcheck.Verdict(problem)
             else:
-                verdict = selfcheck.verdict(operation.kernels, operation.gpu_backend, device, dtype)
+                verdict = selfcheck.verdict(operation, device, dtype)
             chosen = "torch" if verdict.failure else operation.gpu_backend
             outcome = verdict.failure or f"passed with a relative error of {verdict.error:.0e}, {verdict.seconds:.2f} s"
             print(_ROW.format(operation.name, chosen, f"{dtype}: {outcome}"), flush=True)

@@ -79,5 +79,5 @@ def _mean(input: Tensor | Gaussian, *args: Any, **kwargs: Any) -> Gaussian:
     average = mean.mean(*args, **kwargs)
     if var is None:
         return certain(average)
-    count = var.numel() // torch.sym_max(average.numel(), 1)
+    count: Any = var.numel() // torch.sym_max(average.numel(), 1)
     return Gaussian(average, var.mean(*args, **kwargs) / count)

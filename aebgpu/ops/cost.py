@@ -12,19 +12,32 @@ from typing import NamedTuple
 import torch
 
 from aebgpu.kernels.stack import Shape
+from aebgpu.ops.pbp.schedule import Schedule
 
-LATER_WEIGHT = 2.0
+LATER_WEIGHT = 2.2
 """A weight beyond the first layer, whose input is uncertain, costs as much as this many in the first."""
 PREDICTION = 0.35
 """A forward pass, as a share of the cost of learning from a row."""
 
 CPU_ROW = 0.12e-6
 """For one network to learn from a row, whatever its size."""
-CPU_WEIGHT = 0.063e-9
-"""The same, for each of its weights."""
+CPU_SWEEP_WEIGHT = 0.063e-9
+"""The same, for each of its weights, in the exact sweep."""
+CPU_SWEEP_ROOM = 100_000
+"""The weights that a core's cache holds. The sweep takes half as long again over the others."""
+CPU_BATCH_WEIGHT = 0.053e-9
+"""For each weight and each row of a minibatch."""
+CPU_STEP_WEIGHT = 1.8e-9
+"""For each weight in each minibatch step, however few its rows."""
+CPU_PROBE = 130e-6
+CPU_PROBE_WEIGHT = 32e-9
 
-GPU_CALL = 0.2
+GPU_START = 0.2
 """A tenth of what a process pays to start the GPU and load the compiled kernels. A smaller gain is not worth it."""
+GPU_COMPILE = 0.2
+"""A hundredth of what a machine pays to compile the kernels that all tables share."""
+GPU_COMPILE_SWEEP = 1.5
+"""The sweep is compiled for each shape, which may never come again, so this counts in full."""
 GPU_EPOCH = 0.7e-3
 """The host's launches for one epoch of a stack."""
 GPU_UPLOAD = 0.8e-9
@@ -38,7 +51,8 @@ GPU_SWEEP_FAR_WEIGHT = 0.2e-9
 """For each weight beyond those, which it fetches from the cache."""
 GPU_STEP_LAYER = 15e-6
 """A minibatch step's way through a layer, however few its rows."""
-GPU_STEP_WEIGHT = 0.04e-9
+GPU_PROBE = 0.3e-3
+GPU_BATCH_WEIGHT = 0.04e-9
 """For one multiprocessor, each weight and each row of a minibatch."""
 GPU_MULTIPROCESSORS = 132
 
@@ -51,11 +65,6 @@ ROUND_TRIP = 0.3e-3
 FAST_FLOAT64_CARDS = {(6, 0), (7, 0), (8, 0), (9, 0), (10, 0)}
 """By compute capability. The others run float64 at 1/32 or 1/64 of the rate of float32."""
 
-# A sketch of the schedule for batch_size="auto".
-_SMALLEST_AUTOMATIC_BATCH = 32
-_LARGEST_AUTOMATIC_BATCH = 4096
-_MOST_SWEPT_WEIGHTS = 2**15
-
 
 class Work(NamedTuple):
     """What one stack of networks is about to do."""
@@ -66,8 +75,14 @@ class Work(NamedTuple):
     """Those that each network learns from in an epoch, or predicts."""
     epochs: int = 0
     """Zero for prediction."""
-    batch_size: int | str = "auto"
-    """As the estimators take it: 1 is the exact sweep."""
+    batch_size: int | None = None
+    """As the estimators take it: 1 is the exact sweep, and None is "auto"."""
+    retention: float = 1.0
+
+    def steps(self, device_type: str) -> int:
+        """The minibatch steps of all epochs."""
+        schedule = Schedule.of(self.shape, self.batch_size, self.epochs, device_type)
+        return schedule.steps(self.rows, self.epochs, self.retention)
 
 
 class Load(NamedTuple):
@@ -78,30 +93,57 @@ class Load(NamedTuple):
 
 
 def gpu_is_quicker(work: Sequence[Work]) -> bool:
-    """For rows that start on the host. Work too small to pay even on an H100 does not start the GPU to ask its size."""
-    on_cpu = cpu_seconds(work, torch.get_num_threads())
-    if on_cpu <= GPU_CALL or on_cpu <= GPU_CALL + gpu_seconds(work, GPU_MULTIPROCESSORS):
+    """For rows that start on the host. Work too small to pay even on an H100 leaves the driver alone."""
+    sweeps = sum(each.batch_size == 1 for each in work)
+    to_gain = cpu_seconds(work, torch.get_num_threads()) - GPU_START - GPU_COMPILE - GPU_COMPILE_SWEEP * sweeps
+    if to_gain <= 0 or to_gain <= gpu_seconds(work, GPU_MULTIPROCESSORS) or not torch.cuda.is_available():
         return False
     try:
         multiprocessors = torch.cuda.get_device_properties(torch.cuda.current_device()).multi_processor_count
     except RuntimeError:  # whoever tries this GPU will say why it does not start
         return True
-    return on_cpu > GPU_CALL + gpu_seconds(work, multiprocessors)
+    return to_gain > gpu_seconds(work, multiprocessors)
 
 
 def cpu_seconds(work: Sequence[Work], cores: int) -> float:
-    """The cores share all the work, but the exact sweep gives a network to one core."""
+    """The cores share all the work, but one network learns on one core."""
     total = longest = 0.0
     for each in work:
-        network = each.rows * (each.epochs or PREDICTION) * (CPU_ROW + CPU_WEIGHT * _weighted_size(each.shape))
+        network = _core_seconds(each)
         total += network * each.networks
-        if each.epochs and _batch_rows(each) == 1:
+        if each.epochs:
             longest = max(longest, network)
     return max(total / cores, longest)
 
 
+def sweep_seconds(shape: Shape, rows: int, density: float = 1.0) -> float:
+    """For one network on a core. It skips all but that `density` of the inputs, since the rest are zero."""
+    size = _weighted_size(shape, density)
+    return rows * (CPU_ROW + CPU_SWEEP_WEIGHT * (size + max(size - CPU_SWEEP_ROOM, 0) / 2))
+
+
+def batches_seconds(shape: Shape, rows: int, steps: int, passes: int = 1) -> float:
+    """For one network on a core."""
+    probes = passes * (CPU_PROBE + CPU_PROBE_WEIGHT * shape.weights)
+    return (
+        probes + steps * CPU_STEP_WEIGHT * shape.weights + rows * (CPU_ROW + CPU_BATCH_WEIGHT * _weighted_size(shape))
+    )
+
+
+def _core_seconds(work: Work) -> float:
+    """For one network, by the quicker of the ways that the batch size allows."""
+    if not work.epochs:
+        return PREDICTION * work.rows * (CPU_ROW + CPU_SWEEP_WEIGHT * _weighted_size(work.shape))
+    rows = work.rows * work.epochs
+    swept = sweep_seconds(work.shape, rows)
+    if work.batch_size == 1:
+        return swept
+    batched = batches_seconds(work.shape, rows, work.steps("cpu"), work.epochs)
+    return batched if work.batch_size else min(swept, batched)
+
+
 def gpu_seconds(work: Sequence[Work], multiprocessors: int) -> float:
-    """Without `GPU_CALL`. The stacks run side by side, on streams of their own, while the host queues more."""
+    """Once the kernels are loaded. The stacks run side by side, on streams of their own, while the host queues more."""
     loads = [gpu_load(each, multiprocessors) for each in work]
     longest = max(load.seconds for load in loads)
     total = sum(load.seconds * load.share for load in loads)
@@ -122,30 +164,19 @@ def lapack_is_quicker(matrices: int, n: int, device: torch.device) -> bool:
 def gpu_load(work: Work, multiprocessors: int) -> Load:
     size = _weighted_size(work.shape)
     hidden_layers = len(work.shape.sizes) - 2
-    one_pass = GPU_STEP_WEIGHT * size * work.rows * work.networks / multiprocessors
+    one_pass = GPU_BATCH_WEIGHT * size * work.rows * work.networks / multiprocessors
     if not work.epochs:
         return Load(PREDICTION * one_pass, share=1.0)
-    batch_rows = _batch_rows(work)
-    if batch_rows > 1:
-        waiting = GPU_STEP_LAYER * (hidden_layers + 1) * math.ceil(work.rows / batch_rows)
-        return Load(work.epochs * (waiting + one_pass), share=one_pass / (waiting + one_pass))
+    if work.batch_size != 1:
+        waiting = GPU_STEP_LAYER * (hidden_layers + 1) * work.steps("cuda") + GPU_PROBE * work.epochs
+        busy = work.epochs * one_pass
+        return Load(waiting + busy, share=busy / (waiting + busy))
     far_weights = max(work.shape.weights - GPU_SWEEP_ROOM, 0)
     row = GPU_SWEEP_LAYER * hidden_layers + GPU_SWEEP_WEIGHT * size + GPU_SWEEP_FAR_WEIGHT * far_weights
     waves = math.ceil(work.networks / multiprocessors)
     return Load(work.epochs * work.rows * row * waves, share=work.networks / (waves * multiprocessors))
 
 
-def _weighted_size(shape: Shape) -> float:
+def _weighted_size(shape: Shape, density: float = 1.0) -> float:
     first, *later = shape.layer_weights
-    return first + LATER_WEIGHT * sum(later)
-
-
-def _batch_rows(work: Work) -> float:
-    """The rows of a typical step, or 1 for the exact sweep. Automatic batches grow with the rows seen so far."""
-    if not isinstance(work.batch_size, str):
-        return work.batch_size
-    hidden = work.shape.sizes[1:-1]
-    rows = min(work.rows / (4 * sum(hidden) * len(hidden)), _LARGEST_AUTOMATIC_BATCH)
-    if work.shape.weights > _MOST_SWEPT_WEIGHTS:
-        return max(rows, _SMALLEST_AUTOMATIC_BATCH / 2)
-    return rows if rows >= _SMALLEST_AUTOMATIC_BATCH else 1
+    return density * first + LATER_WEIGHT * sum(later)

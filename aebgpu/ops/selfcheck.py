@@ -1,24 +1,21 @@
 """Before a GPU kernel is first trusted on a device, it must agree with its definition on a tiny problem.
 
-`ops/trials.py` holds the problems. Each runs in a thread of its own, which inherits none of the caller's grad mode,
+Each such trial runs in a thread of its own, which inherits none of the caller's grad mode,
 autocast, hooks, tracers, default device or stream, and so neither depends on them nor leaves a trace in them.
 """
-
-from __future__ import annotations
 
 import os
 import shutil
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-if TYPE_CHECKING:
-    from aebgpu.ops.backend import Backend, Kernels
-    from aebgpu.ops.trials import Operation
+from aebgpu.kernels.compiling import announced
+from aebgpu.ops.operation import Backend, Operation
 
 _OLDEST_CARD = (7, 5)
 _TF32_EPSILON = 2.0**-10
@@ -39,7 +36,7 @@ class _Forced(threading.local):
 
 
 _forced = _Forced()
-_verdicts: dict[tuple[int, Backend, torch.device, torch.dtype], Verdict] = {}
+_verdicts: dict[tuple[str, torch.device, torch.dtype], Verdict] = {}
 
 
 def forced_backend() -> Backend | None:
@@ -47,22 +44,20 @@ def forced_backend() -> Backend | None:
     return _forced.backend
 
 
-def failure(kernels: Kernels, backend: Backend, device: torch.device, dtype: torch.dtype) -> str | None:
-    """The cause and the cure, if a GPU kernel of the operation with this table of `kernels` fails its check."""
-    return verdict(kernels, backend, device, dtype).failure
+def failure(operation: Operation, device: torch.device, dtype: torch.dtype) -> str | None:
+    """The cause and the cure, if an operation's GPU kernel fails its check."""
+    return verdict(operation, device, dtype).failure
 
 
-def verdict(kernels: Kernels, backend: Backend, device: torch.device, dtype: torch.dtype) -> Verdict:
+def verdict(operation: Operation, device: torch.device, dtype: torch.dtype) -> Verdict:
     """The result of the check, which runs once a process."""
-    key = id(kernels), backend, device, dtype
+    key = operation.name, device, dtype
     if key not in _verdicts:
-        from aebgpu.ops import trials  # which imports every operation, as each of them imports this module
-
         if _is_capturing(device):  # a check waits for the GPU, which would spoil the capture
             cause = "a kernel's first use is inside a CUDA graph, where it cannot be checked"
             return Verdict(f"{cause}. Run the call once before capturing it")
-        with ThreadPoolExecutor(1) as thread:
-            _verdicts[key] = thread.submit(_check, trials.operation_with(kernels), backend, device, dtype).result()
+        with announced(), ThreadPoolExecutor(1) as thread:
+            _verdicts[key] = thread.submit(_check, operation, device, dtype).result()
     return _verdicts[key]
 
 
@@ -79,8 +74,9 @@ def _is_capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
-def _check(operation: Operation, backend: Backend, device: torch.device, dtype: torch.dtype) -> Verdict:
+def _check(operation: Operation, device: torch.device, dtype: torch.dtype) -> Verdict:
     start = time.perf_counter()
+    backend = operation.gpu_backend
     kernel = f"the {backend} kernel for {operation.name}"
     expected = _run(operation, "torch", torch.device("cpu"), torch.float64)
     try:
@@ -102,6 +98,7 @@ def _check(operation: Operation, backend: Backend, device: torch.device, dtype: 
 
 
 def _run(operation: Operation, backend: Backend, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
+    assert operation.trial, f"{operation.name} has a GPU kernel, and so needs a trial"
     _forced.backend = backend
     with torch.autograd.set_multithreading_enabled(False):  # a backward pass stays in this thread
         return [result.detach().cpu() for result in operation.trial(device, dtype)]

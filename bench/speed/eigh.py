@@ -10,7 +10,7 @@ from torch import Tensor
 
 from aebgpu import linalg
 from aebgpu.kernels.cuda import cusolver
-from aebgpu.ops.linalg.eigh import uses_kernel
+from aebgpu.ops.linalg.eigh import OPERATION, uses_kernel
 from bench.report import Cell, Table, Target, column
 from bench.timing import seconds
 
@@ -86,7 +86,7 @@ def _times(batch: int, n: int, dtype: torch.dtype, device: torch.device) -> dict
             calls["XsyevBatched"] = partial(cusolver.eigh, a)
     times = {name: 1e3 * seconds(call, device, budget=0.1) for name, call in calls.items()}
     best = min(list(times.values())[2:])
-    runs_on = "kernel" if uses_kernel(a) else "library"
+    runs_on = "kernel" if uses_kernel(OPERATION, a) else "library"
     return {
         "Batch × n": f"{batch:,} × {n:,}",
         "Type": _name(dtype),

@@ -17,13 +17,21 @@ from numba.core import serialize
 from numba.core.caching import CompileResultCacheImpl, NullCache
 from numba.core.runtime import rtsys
 
+from aebgpu.kernels.compiling import announce
+
 _FOLDER = Path(__file__).parent
 _SOURCES = sorted([*_FOLDER.parent.glob("*.py"), *_FOLDER.glob("*.py")])
 _VERSION = hashlib.sha256(b"".join([numba.__version__.encode(), *map(Path.read_bytes, _SOURCES)])).digest()
 _CHECKSUM_BYTES = 32
 
 
-class DiskCache(NullCache):
+class NoCache(NullCache):
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        """Numba compiles when this gives nothing."""
+        announce()
+
+
+class DiskCache(NoCache):
     """One file for each signature and processor, in the folder that Numba chooses: a checksum, then the code."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
@@ -36,9 +44,9 @@ class DiskCache(NullCache):
             content = path.read_bytes()
             code = content[_CHECKSUM_BYTES:]
             if content[:_CHECKSUM_BYTES] != self._checksum(path, code):
-                return None
+                return super().load_overload(signature, context)
         except OSError:
-            return None
+            return super().load_overload(signature, context)
         rtsys.initialize(context)  # all that compiled code needs; the rest of the compiler takes 0.2 s to start
         return self._format.rebuild(context, pickle.loads(code))
 

@@ -8,8 +8,8 @@ from torch import Tensor
 from aebgpu.kernels.constants import MAX_INPUT, MAX_RAW_VALUE
 from aebgpu.kernels.cpu import simd
 from aebgpu.kernels.cpu.jit import device_function, kernel, section
+from aebgpu.kernels.cpu.matrices import matrix, multiply
 from aebgpu.kernels.cpu.simd import LANES, absolute, load, load_first, maximum, minimum, pointer, splat, store_first
-from aebgpu.kernels.cpu.slab import multiply
 from aebgpu.kernels.cpu.threads import run_in_parallel
 from aebgpu.kernels.encoding import GAP, SEGMENTS, Encoding
 
@@ -101,12 +101,11 @@ def _encode(
             _standardise(features, source, level, shift, factor, z)
             _rank_and_tent(z, segments, least_rank, tents, tent_ends, z + len(source))
             _soft_clip(z, z, len(source), limit)
-        matrix = pointer(memory.ctypes.data)
-        products = matrix + whitened * stride
-        for j in range(0, whitened, LANES):
-            multiply(products + j, stride, inputs, width, 1, matrix + j, stride, rows, whitened, False)
+        whitening = matrix(pointer(memory.ctypes.data), stride, LANES)
+        products = matrix(whitening.at + whitened * stride, stride, LANES)
+        multiply(products, matrix(inputs, width, 1), whitening, rows, whitened, stride // LANES, np.False_)
         for row in range(rows):
-            _soft_clip(inputs + row * width, products + row * stride, whitened, limit)
+            _soft_clip(inputs + row * width, products.at + row * stride, whitened, limit)
     if found:
         too_large[0] = 1
 

@@ -7,7 +7,7 @@ from typing import Any
 import numba
 import numpy.ma  # noqa: F401  (Numba would import it in the first call, where a fork could not wait for it)
 
-from aebgpu.kernels.cpu.cache import DiskCache
+from aebgpu.kernels.cpu.cache import DiskCache, NoCache
 
 _OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True}
 
@@ -33,6 +33,7 @@ def section(function: Callable[..., Any]) -> Any:
 def kernel(function: Callable[..., Any]) -> Any:
     """A function that Python calls. It releases the GIL, and is cached on disk where that is possible."""
     compiled = numba.njit(function, nogil=True, **_OPTIONS)
+    compiled._cache = NoCache()
     with contextlib.suppress(RuntimeError):  # Numba finds no folder that can be written
         compiled._cache = DiskCache(function)
     return compiled

@@ -49,7 +49,7 @@ def _predict(
             else:
                 slab.choose(visit, order, start, stop, features, chosen)
                 slab.gather(x, chosen, first, kept + first.z)
-            slab.forward(plan, rows, mean, var, square, kept, scratch)
+            slab.forward(plan, slab.together(rows, 1, total.z), mean, var, square, kept, scratch)
             for moment, source in enumerate((kept + last.mean, kept + last.var)):
                 to = pointer(out[moment, network, start].ctypes.data)
                 shuffles.copy_transposed(to, last.width, source, rows, last.width, min(rows, stop - start))

@@ -5,23 +5,40 @@ prediction does not depend on the rows that come with it.
 """
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from numba import int64
 
+from aebgpu.kernels.constants import BLOCK
 from aebgpu.kernels.cpu import simd
 from aebgpu.kernels.cpu.jit import device_function, subroutine
+from aebgpu.kernels.cpu.matrices import Matrix, matrix, multiply
 from aebgpu.kernels.cpu.moments import rectify
 from aebgpu.kernels.cpu.order import row_at
 from aebgpu.kernels.cpu.simd import LANES, load, load_first, pointer, splat, store
 
-_DEPTH = 512  # inputs whose vectors stay in L1 while every unit reads them
+_DEPTH = 256  # inputs whose vectors stay in L1 while every unit reads them
 # Offsets into what a slab keeps for the rest of its step, and into scratch that later slabs overwrite.
 _KEPT = "z", "z_var", "mean", "var"
 _SCRATCH = "z_square", "cdf", "density"
-_LAYER = np.dtype(
-    [*((name, np.int64) for name in ("inputs", "width", "weights", "sums", *_KEPT, *_SCRATCH)), ("scale", "f4")], True
-)
+_INTEGERS = "inputs", "width", "weights", "sums", "factors", *_KEPT, *_SCRATCH
+_LAYER = np.dtype([*((name, np.int64) for name in _INTEGERS), ("scale", "f4")], True)
+
+
+class Slabs(NamedTuple):
+    """Slabs that go through each layer together. Their scratch lies as far apart as what they keep."""
+
+    rows: int
+    """In each: LANES, or one if it is a lone row."""
+    count: int  # type: ignore[assignment]
+    stride: int
+
+
+@device_function
+def together(rows: int, count: int, stride: int) -> Slabs:
+    """Numba would make a type of each constant, and compile the callees again for it."""
+    return Slabs(int64(rows), int64(count), stride)
 
 
 @functools.lru_cache(maxsize=32)
@@ -36,6 +53,7 @@ def lay_out(sizes: tuple[int, ...]) -> np.ndarray:
     uncertain_inputs = np.r_[0, inputs[1:]]
     plan["weights"][1:] = np.cumsum(plan["inputs"] * width)[:-1]
     plan["sums"][1:] = np.cumsum(inputs * width)[:-1]
+    plan["factors"][1:] = np.cumsum((plan["inputs"] + width) * BLOCK)[:-1]
     vectors = {
         _KEPT: [inputs, uncertain_inputs, width, width],
         _SCRATCH: [inputs, uncertain_inputs, uncertain_inputs],
@@ -45,28 +63,8 @@ def lay_out(sizes: tuple[int, ...]) -> np.ndarray:
         starts = extents.cumsum().reshape(extents.shape) - extents
         for name, offsets in zip(fields, starts.T, strict=True):
             plan[name] = offsets
+    plan["z"][-1] = max(plan["z"][-1], plan["z_square"][-1])  # so that one stride serves both
     return plan
-
-
-@subroutine
-def multiply(
-    out: Any, out_step: int, a: Any, a_step: int, a_depth: int, b: Any, b_depth: int, count: int, depth: int, add: bool
-) -> None:
-    """For i < count, set or `add` to vector i of `out` the sum over k < depth of number a[i, k] times vector b[k]."""
-    sums = simd.local_tile()
-    for first in range(0, count, 8):
-        last = count - 1 - first
-        for i in range(8):
-            store(sums + i * LANES, 0)
-        for k in range(depth):
-            lanes = load(b + k * b_depth)
-            for i in range(8):  # past the end, the last row is repeated
-                row = a + (first + (i if i < last else last)) * a_step
-                store(sums + i * LANES, load(sums + i * LANES) + lanes * row[k * a_depth])
-        for i in range(8):
-            if i <= last:
-                to = out + (first + i) * out_step
-                store(to, load(to) + load(sums + i * LANES) if add else load(sums + i * LANES))
 
 
 @subroutine
@@ -85,14 +83,24 @@ def _apply_to_row(out: Any, weights: Any, stride: int, z: Any, width: int, input
 
 
 @device_function
-def apply_weights(out: Any, weights: Any, z: Any, layer: Any, rows: int, add: bool) -> None:
+def of_slabs(at: Any, slabs: Slabs) -> Matrix:
+    """A field's vectors, with a column for each slab."""
+    return matrix(at, LANES, slabs.stride)
+
+
+@device_function
+def apply_weights(out: Any, weights: Any, z: Any, layer: Any, slabs: Slabs, add: bool) -> None:
     for start in range(0, layer.inputs, _DEPTH):
         part = weights + (layer.weights + start)
         depth = min(_DEPTH, layer.inputs - start)
-        if rows == 1:
-            _apply_to_row(out, part, layer.inputs, z + start, layer.width, depth, add or start > 0)
+        adding = add or start > 0
+        if slabs.rows == 1:
+            _apply_to_row(out, part, layer.inputs, z + start, layer.width, depth, adding)
         else:
-            multiply(out, LANES, part, layer.inputs, 1, z + start * LANES, LANES, layer.width, depth, add or start > 0)
+            left = matrix(part, layer.inputs, 1)
+            multiply(
+                of_slabs(out, slabs), left, of_slabs(z + start * LANES, slabs), layer.width, depth, slabs.count, adding
+            )
 
 
 @device_function
@@ -129,21 +137,22 @@ def gather(x: Any, chosen: Any, first: Any, z: Any) -> None:
 
 
 @subroutine
-def forward(plan: Any, rows: int, mean: Any, var: Any, square: Any, kept: Any, scratch: Any) -> None:
-    """Run one row, or LANES, from the first layer's z through weights of these means, variances and squared means."""
+def forward(plan: Any, slabs: Slabs, mean: Any, var: Any, square: Any, kept: Any, scratch: Any) -> None:
+    """From the first layer's z through weights of these means, variances and squared means."""
     for index in range(len(plan) - 1):
         layer = plan[index]
         z = kept + layer.z
         z_square = scratch + layer.z_square
-        if index == 0:
-            for at in range(0, layer.inputs * rows, LANES):
-                store(z_square + at, load(z + at) * load(z + at))
-        else:
-            _rectify_inputs(plan[index - 1], layer, rows, kept, scratch)
-        apply_weights(kept + layer.mean, mean, z, layer, rows, np.False_)
-        apply_weights(kept + layer.var, var, z_square, layer, rows, np.False_)
+        for own in range(0, slabs.count * slabs.stride, slabs.stride):
+            if index == 0:
+                for at in range(own, own + layer.inputs * slabs.rows, LANES):
+                    store(z_square + at, load(z + at) * load(z + at))
+            else:
+                _rectify_inputs(plan[index - 1], layer, slabs.rows, kept + own, scratch + own)
+        apply_weights(kept + layer.mean, mean, z, layer, slabs, np.False_)
+        apply_weights(kept + layer.var, var, z_square, layer, slabs, np.False_)
         if index > 0:
-            apply_weights(kept + layer.var, square, kept + layer.z_var, layer, rows, np.True_)
+            apply_weights(kept + layer.var, square, kept + layer.z_var, layer, slabs, np.True_)
 
 
 @device_function

@@ -4,14 +4,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from aebgpu.kernels.cpu import likelihoods, shuffles, simd, slab
-from aebgpu.kernels.cpu.jit import device_function
+from aebgpu.kernels.cpu import likelihoods, simd
+from aebgpu.kernels.cpu.jit import device_function, subroutine
+from aebgpu.kernels.cpu.matrices import Matrix, matrix, multiply
 from aebgpu.kernels.cpu.moments import rectify_backward
-from aebgpu.kernels.cpu.shuffles import QUAD
 from aebgpu.kernels.cpu.simd import LANES, load, maximum, padded, pointer, splat, store
+from aebgpu.kernels.cpu.slab import Slabs, of_slabs
 
 GROUP = 8
 """Slabs that share one pass over the sums."""
+PAIR = 2
+"""Slabs that go through a layer together, and likewise vectors of inputs whose sums are taken together."""
 STIFFNESS = -2 * LANES
 INVERSE_REPEATS = -LANES
 EXTRAS = 2 * LANES
@@ -22,9 +25,11 @@ class Workspace(NamedTuple):
     square: Any
     """The weights' squared means."""
     step: Any
+    """The undamped move of the means."""
+    velocity: Any
     spare: Any
     scratch: Any
-    """For each slab of a group."""
+    """For a pair of slabs."""
     slabs: Any
     """What each slab of the batch keeps."""
     slopes: Any
@@ -32,11 +37,13 @@ class Workspace(NamedTuple):
     curvatures: Any
     tally: Any
     """For each noise, the rows' weight and the sum of ∂log Z/∂log(noise variance)."""
+    factors: Any
+    """For each layer, BLOCK numbers for each input and then for each unit: its row of its block."""
 
 
 def room_to_spare(sizes: tuple[int, ...]) -> int:
     rows = GROUP * LANES
-    return max(LANES + likelihoods.room_for_outputs(LANES * sizes[-1]), 2 * rows * (LANES + max(sizes[1:])))
+    return max(LANES + likelihoods.room_for_outputs(LANES * sizes[-1]), 4 * rows * (PAIR * LANES + max(sizes[1:])))
 
 
 @device_function
@@ -74,95 +81,92 @@ def observe(likelihood: int, last: Any, noise: Any, visit: Any, chosen: Any, liv
 
 
 @device_function
-def _apply_transposed(out: Any, weights: Any, deltas: Any, layer: Any) -> None:
-    units = layer.inputs - 1
-    slab.multiply(out, LANES, weights + layer.weights, 1, layer.inputs, deltas, LANES, units, layer.width, np.False_)
+def _apply_transposed(out: Any, weights: Any, deltas: Any, layer: Any, slabs: Slabs) -> None:
+    transposed = matrix(weights + layer.weights, 1, layer.inputs)
+    multiply(
+        of_slabs(out, slabs), transposed, of_slabs(deltas, slabs), layer.inputs - 1, layer.width, slabs.count, np.False_
+    )
 
 
 @device_function
-def backward(below: Any, layer: Any, mean: Any, var: Any, kept: Any, scratch: Any, room: Any) -> None:
+def backward(below: Any, layer: Any, mean: Any, var: Any, kept: Any, slabs: Slabs, room: Any) -> None:
     """Replace the moments of the layer below by their deltas."""
     d_mean = kept + below.mean
     d_var = kept + below.var
-    _apply_transposed(d_mean, mean, kept + layer.mean, layer)
-    _apply_transposed(d_var, room.square, kept + layer.var, layer)
-    _apply_transposed(room.spare, var, kept + layer.var, layer)
+    through_vars = room.scratch + layer.z_square  # which the forward pass is done with
+    _apply_transposed(d_mean, mean, kept + layer.mean, layer, slabs)
+    _apply_transposed(d_var, room.square, kept + layer.var, layer, slabs)
+    _apply_transposed(through_vars, var, kept + layer.var, layer, slabs)
     scale = layer.scale
-    for at in range(0, below.width * LANES, LANES):
-        z = load(kept + layer.z + at)
-        cdf = load(scratch + layer.cdf + at)
-        density = load(scratch + layer.density + at)
-        through_var = load(room.spare + at)
-        by_mean = (load(d_mean + at) + 2 * z * through_var) * scale
-        by_var = (load(d_var + at) + through_var) * (scale * scale)
-        by_mean, by_var = rectify_backward(z * (1 / scale), cdf, density, by_mean, by_var)
-        store(d_mean + at, by_mean)
-        store(d_var + at, by_var)
+    for own in range(0, slabs.count * slabs.stride, slabs.stride):
+        for at in range(own, own + below.width * LANES, LANES):
+            z = load(kept + layer.z + at)
+            cdf = load(room.scratch + layer.cdf + at)
+            density = load(room.scratch + layer.density + at)
+            through_var = load(through_vars + at)
+            by_mean = (load(d_mean + at) + 2 * z * through_var) * scale
+            by_var = (load(d_var + at) + through_var) * (scale * scale)
+            by_mean, by_var = rectify_backward(z * (1 / scale), cdf, density, by_mean, by_var)
+            store(d_mean + at, by_mean)
+            store(d_var + at, by_var)
+
+
+@subroutine
+def transposed(to: Any, vectors: Any, strips: int, slabs: Slabs) -> Matrix:
+    """From `strips` × LANES `vectors` of rows in each slab, to `strips` vectors for each row."""
+    tile = LANES * LANES
+    for strip in range(strips):
+        for index in range(slabs.count):
+            simd.transpose(
+                to + (strip * slabs.count + index) * tile, vectors + index * slabs.stride + strip * tile, LANES
+            )
+    return matrix(to, LANES, slabs.count * tile)
 
 
 @device_function
-def add_first_layer(plan: Any, group: Any, slabs: int, room: Any) -> None:
-    """Its sums are two matrix products, of the units' slopes with the inputs and their curvatures with the squares."""
-    first = plan[0]
-    slab_size = plan[-1].z + EXTRAS
-    rows = slabs * LANES
+def by_rows(at: Any, slabs: Slabs) -> Matrix:
+    """Numbers with a column for each row of the slabs."""
+    return matrix(at, slabs.count * LANES, 1)
+
+
+@device_function
+def add_layer(layer: Any, mean: Any, group: Any, slabs: Slabs, room: Any) -> None:
+    """`ops.pbp.minibatch.batch_sums`, as products of the units' deltas with a pair of vectors of inputs at a time."""
+    rows = slabs.count * LANES
     inputs = room.spare
-    squares = inputs + rows * LANES
-    slopes = squares + rows * LANES
-    curvatures = slopes + rows * first.width
-    for index in range(slabs):
-        kept = group + index * slab_size
-        for unit in range(first.width):
-            slope = load(kept + first.mean + unit * LANES)
-            curvature = slope * load(kept + INVERSE_REPEATS) * slope - 2 * load(kept + first.var + unit * LANES)
-            store(slopes + unit * rows + index * LANES, slope)
-            store(curvatures + unit * rows + index * LANES, curvature)
-    stride = padded(first.inputs)
-    for i in range(0, stride, LANES):
-        for index in range(slabs):
-            simd.transpose(inputs + index * LANES * LANES, group + index * slab_size + first.z + i * LANES, LANES)
-        for at in range(0, rows * LANES, LANES):
-            store(squares + at, load(inputs + at) * load(inputs + at))
-        slab.multiply(room.slopes + i, stride, slopes, rows, 1, inputs, LANES, first.width, rows, np.True_)
-        slab.multiply(room.curvatures + i, stride, curvatures, rows, 1, squares, LANES, first.width, rows, np.True_)
-
-
-@device_function
-def _add_rows(sums: Any, mean: Any, inputs: Any, at: int, deltas: Any, weighted: bool) -> Any:
-    """For one weight, with g = δm z + 2 δv m vz: add g to its slope, and g² − 2 δv (z² + vz) to its curvature."""
-    slope, curvature = sums
-    z, z_var, z_square = inputs
-    d_mean, twice_d_var, inverse = deltas
-    g = d_mean * load(z + at) + mean * (twice_d_var * load(z_var + at))
-    curvature -= twice_d_var * load(z_square + at)
-    return slope + g, curvature + g * (g * inverse if weighted else g)
-
-
-@device_function
-def add_layer(layer: Any, total: Any, mean: Any, group: Any, slabs: int, weighted: bool, room: Any) -> None:
-    """The sums of a later layer, for a quad of weights at a time."""
-    slope_quads = simd.local_tile()
-    curvature_quads = simd.local_tile()
-    means = simd.local_tile()
-    for start in range(0, layer.inputs, LANES):
+    squares = inputs + rows * PAIR * LANES
+    d_means = by_rows(squares + rows * PAIR * LANES, slabs)
+    d_vars = by_rows(d_means.at + rows * layer.width, slabs)
+    curvatures = by_rows(d_vars.at + rows * layer.width, slabs)
+    through_var = matrix(curvatures.at + rows * layer.width, PAIR * LANES, LANES)
+    for index in range(slabs.count):
+        kept = group + index * slabs.stride
         for unit in range(layer.width):
-            store(means, simd.load_first(mean + layer.weights + unit * layer.inputs + start, layer.inputs - start))
-            for i in range(0, min(LANES, layer.inputs - start), QUAD):
-                a = b = c = d = splat(0), splat(0)
-                at = (start + i) * LANES
-                for index in range(slabs):
-                    kept = group + index * (total.z + EXTRAS)
-                    scratch = room.scratch + index * total.z_square
-                    inputs = kept + layer.z, kept + layer.z_var, scratch + layer.z_square
-                    d_mean = load(kept + layer.mean + unit * LANES)
-                    d_var = load(kept + layer.var + unit * LANES)
-                    deltas = d_mean, d_var + d_var, load(kept + INVERSE_REPEATS)
-                    a = _add_rows(a, means[i], inputs, at, deltas, weighted)
-                    b = _add_rows(b, means[i + 1], inputs, at + LANES, deltas, weighted)
-                    c = _add_rows(c, means[i + 2], inputs, at + 2 * LANES, deltas, weighted)
-                    d = _add_rows(d, means[i + 3], inputs, at + 3 * LANES, deltas, weighted)
-                store(slope_quads + i // QUAD * LANES, shuffles.quad_sums(a[0], b[0], c[0], d[0]))
-                store(curvature_quads + i // QUAD * LANES, shuffles.quad_sums(a[1], b[1], c[1], d[1]))
-            at = layer.sums + unit * padded(layer.inputs) + start
-            store(room.slopes + at, load(room.slopes + at) + shuffles.join_quad_sums(slope_quads))
-            store(room.curvatures + at, load(room.curvatures + at) + shuffles.join_quad_sums(curvature_quads))
+            d_mean = load(kept + layer.mean + unit * LANES)
+            twice_d_var = 2 * load(kept + layer.var + unit * LANES)
+            at = unit * rows + index * LANES
+            store(d_means.at + at, d_mean)
+            store(d_vars.at + at, twice_d_var)
+            store(curvatures.at + at, d_mean * load(kept + INVERSE_REPEATS) * d_mean - twice_d_var)
+
+    stride = padded(layer.inputs)
+    is_first = layer.weights == 0  # its inputs have no variance
+    for start in range(0, stride, PAIR * LANES):
+        strips = min(PAIR, (stride - start) // LANES)
+        slopes = matrix(room.slopes + layer.sums + start, stride, LANES)
+        z = transposed(inputs, group + layer.z + start * LANES, strips, slabs)
+        multiply(slopes, d_means, z, layer.width, rows, strips, np.True_)
+        if not is_first:
+            z_var = transposed(squares, group + layer.z_var + start * LANES, strips, slabs)
+            multiply(through_var, d_vars, z_var, layer.width, rows, strips, np.False_)
+            for unit in range(layer.width):
+                own_mean = mean + layer.weights + unit * layer.inputs + start
+                for i in range(0, strips * LANES, LANES):
+                    to = slopes.at + unit * stride + i
+                    weights = simd.load_first(own_mean + i, layer.inputs - start - i)
+                    store(to, load(to) + weights * load(through_var.at + unit * through_var.down + i))
+        for at in range(0, strips * rows * LANES, LANES):
+            square = load(inputs + at) * load(inputs + at)
+            store(squares + at, square if is_first else square + load(squares + at))
+        to_curvatures = matrix(room.curvatures + layer.sums + start, stride, LANES)
+        multiply(to_curvatures, curvatures, matrix(squares, z.down, z.across), layer.width, rows, strips, np.True_)

@@ -58,6 +58,12 @@ def inv_threshold(stacks: Sequence[Tensor], scales: Sequence[float], bounds: tup
     return _divide(out, shapes)
 
 
+def invert(matrices: Tensor, bounds: tuple[float, float], out: Tensor) -> None:
+    """`inv_threshold` at a scale of one, for contiguous (..., n, n). It allocates nothing, so a graph can hold it."""
+    stack = matrices.flatten(0, -3)
+    _launch("inv_threshold", [stack], stack, None, 1.0, *bounds, out)
+
+
 @functools.cache
 def kernel(name: str, layout: Layout, dtype: torch.dtype, max_sweeps: int) -> runtime.Kernel:
     definitions = (

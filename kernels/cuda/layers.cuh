@@ -25,9 +25,9 @@ __device__ __forceinline__ auto meet_likelihood(Context& c) {
         repeats = c.weight() / fmaxf(1 + (c.weight() - 1) * explained, 1e-6f);
     }
     c.inverse_repeats = 1 / fmaxf(repeats, 1e-20f);
-    return [=](int k) {
+    return [=, &c](int k) {
         const Evidence seen = evidence(k);
-        return Layout<HIDDEN>::scaled({repeats * seen.slope, 0.5f * repeats * (seen.slope * seen.slope - seen.curvature)});
+        return Layout<HIDDEN>::scaled(c, {repeats * seen.slope, 0.5f * repeats * (seen.slope * seen.slope - seen.curvature)});
     };
 }
 
@@ -48,7 +48,7 @@ struct ThinOutputLayer {
             Moments sum = {};
 #pragma unroll(Own::UNROLL_UNITS)
             for (int u = 0; u < Own::UNITS; u++) sum = product(tile.at(c, u, k), in[u].out, sum);
-            sum = sum_lanes<Own::SPLIT, 32>(Own::scaled(sum));
+            sum = sum_lanes<Own::SPLIT, 32>(Own::scaled(c, sum));
             if (threadIdx.x % 32 == 0) c.output_parts()[k * WARPS + threadIdx.x / 32] = sum;
         }
         const auto delta_of = meet_likelihood(c);
@@ -72,7 +72,7 @@ struct OutputUnits {
     __device__ __forceinline__ void find_deltas(Context& c, const Moments* sums, Moments* deltas) {
 #pragma unroll(Own::UNROLL_UNITS)
         for (int u = 0; u < Own::UNITS; u++)
-            if (Own::part() == 0 && Own::unit(u) < OUTPUTS) c.output_parts()[Own::unit(u)] = Own::scaled(sums[u]);
+            if (Own::part() == 0 && Own::unit(u) < OUTPUTS) c.output_parts()[Own::unit(u)] = Own::scaled(c, sums[u]);
         const auto delta_of = meet_likelihood(c);
 #pragma unroll(Own::UNROLL_UNITS)
         for (int u = 0; u < Own::UNITS; u++) {
@@ -101,12 +101,12 @@ struct ReluUnits {
         Rectified units[Own::UNITS];
 #pragma unroll(Own::UNROLL_UNITS)
         for (int u = 0; u < Own::UNITS; u++) {
-            units[u] = rectify(Own::scaled(sums[u]));
+            units[u] = rectify(Own::scaled(c, sums[u]));
             deltas[u] = {};
         }
         above.absorb(c, units, deltas);
 #pragma unroll(Own::UNROLL_UNITS)
-        for (int u = 0; u < Own::UNITS; u++) deltas[u] = Own::scaled(rectify_backward(units[u], deltas[u]));
+        for (int u = 0; u < Own::UNITS; u++) deltas[u] = Own::scaled(c, rectify_backward(units[u], deltas[u]));
     }
 };
 

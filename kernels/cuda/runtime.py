@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from aebgpu.kernels.compiling import announced
+
 Argument = torch.Tensor | int | float | None
 """Passed as a pointer, a `long long`, a `double` and a null pointer."""
 
@@ -56,4 +58,7 @@ def as_scalar(argument: Argument) -> np.generic:
 def _compile(kernel: Kernel, _device_index: int) -> Any:
     import cupy
 
-    return cupy.RawKernel(kernel.source, kernel.name, options=("--std=c++17", *kernel.options))
+    function = cupy.RawKernel(kernel.source, kernel.name, options=("--std=c++17", *kernel.options))
+    with announced():
+        function.compile()
+    return function

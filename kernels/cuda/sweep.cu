@@ -10,13 +10,12 @@ __device__ __forceinline__ void copy_floats(float* to, const float* from, int co
 }
 
 __device__ __forceinline__ void stage_chunk(Context& c, const Visit& visit, int turn, int start, int stop) {
-    constexpr int FEATURES = SIZES[0];
     const int count = min(CHUNK, stop - start), lane = threadIdx.x % 32;
     const long long own = lane < count ? visit.row_at(start + lane, turn) : 0;
     for (int r = threadIdx.x / 32; r < count; r += WARPS) {
         const long long row = __shfl_sync(~0u, own, r);
         float* to = staged(c, start + r);
-        copy_floats(to, visit.x + row * FEATURES, FEATURES);
+        copy_floats(to, visit.x + row * c.features, c.features);
         copy_floats(to + TARGETS_AT, visit.y + row * TARGETS, TARGETS);
         if (WEIGHTED && visit.weight) copy_floats(to + WEIGHT_AT, visit.weight + row, 1);
     }
@@ -65,20 +64,21 @@ __device__ __forceinline__ void keep_noise(Context& c, const Visit& visit, int s
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) sweep(
     float* mean, float* var, Gamma* noise, const Visit* visits, long long turn, const long long* stops,
-    unsigned long long* skipped, float* workspace) {
+    unsigned long long* skipped, float* workspace, long long features, double first_scale) {
     const size_t network = blockIdx.x;
     const int stop = stops[network];
     if (stop == 0) return;
     Context c = {(float*)dynamic_shared(), workspace + network * GLOBAL_SIZE};
     c.scratch = SCRATCH_HOME == SHARED ? c.shared : c.global;
-    constexpr int BIAS_AT = SIZES[0];
+    c.features = features, c.first_scale = first_scale;
     for (int i = threadIdx.x; i < SCRATCH_SIZE; i += THREADS)
-        c.scratch[i] = i < 2 * CHUNK * ROW_SIZE && (i % ROW_SIZE == BIAS_AT || i % ROW_SIZE == WEIGHT_AT);
+        c.scratch[i] = i < 2 * CHUNK * ROW_SIZE && (i % ROW_SIZE == FEATURE_ROOM || i % ROW_SIZE == WEIGHT_AT);
     __syncthreads();
     if (threadIdx.x >= WORKERS) return keep_noise(c, visits[network], stop, noise + network * NOISES);
 
     FirstLayer layers;
-    mean += network * WEIGHTS, var += network * WEIGHTS;
+    const size_t weights = WEIGHTS - (FEATURE_ROOM - features) * UNITS_OF_FIRST;
+    mean += network * weights, var += network * weights;
     layers.exchange<true>(c, mean, var);
     for_rows<true>(c, visits[network], turn, stop, [&] { layers.absorb(c); });
     layers.exchange<false>(c, mean, var);

@@ -28,11 +28,22 @@ def sweep(stack: Stack, visits: Visits, turn: int, stops: Tensor, skipped: Tenso
     kernel, team, homes = plan(shape, visits.weighted, runtime.shared_memory_limit(mean.device))
     workspace = torch.empty(len(mean), homes.floats[Home.GLOBAL], dtype=torch.float32, device=mean.device)
     arguments = mean, var, noise, visits.table, turn, upload(stops, mean.device), skipped, workspace
-    runtime.launch(kernel, len(mean), team.threads, *arguments, shared_bytes=4 * homes.floats[Home.SHARED])
+    first_layer = shape.sizes[0], (shape.sizes[0] + 1) ** -0.5
+    runtime.launch(
+        kernel, len(mean), team.threads, *arguments, *first_layer, shared_bytes=4 * homes.floats[Home.SHARED]
+    )
+
+
+def plan(shape: Shape, weighted: bool, shared_bytes: int) -> Plan:
+    """Tables of about one width share a kernel: its room is a multiple of 16 inputs, and of eight sizes an octave."""
+    features, *later = shape.sizes
+    grain = 1 << max(features.bit_length() - 4, 4)
+    room = (features // grain + 1) * grain
+    return _plan(shape._replace(sizes=(room - 1, *later)), weighted, shared_bytes)
 
 
 @functools.cache
-def plan(shape: Shape, weighted: bool, shared_bytes: int) -> Plan:
+def _plan(shape: Shape, weighted: bool, shared_bytes: int) -> Plan:
     team = layout.share_out(shape)
     scratch = layout.lay_out_scratch(shape, team)
     homes = layout.find_homes(team, scratch, shared_bytes)

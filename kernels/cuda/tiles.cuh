@@ -2,6 +2,7 @@
 // Every hidden layer has one more unit, which is always 1 and feeds the next layer's biases.
 
 constexpr float PADDING_VAR = 1e-30f;  // so that padding never counts as a skipped update
+constexpr int FEATURE_ROOM = SIZES[0], UNITS_OF_FIRST = SIZES[1];
 enum Barrier { EVERYONE = 1, ALL_WORKERS };
 
 // What a thread knows as it absorbs a row.
@@ -11,6 +12,8 @@ struct Context {
     int parity;           // picks one of two mailboxes, so that a row needs only one barrier for its outputs
     int skipped;
     float inverse_repeats;
+    int features;  // the rest of FEATURE_ROOM stays zero, and the bias input follows that
+    float first_scale;
 
     __device__ float weight() const { return WEIGHTED ? staged[WEIGHT_AT] : 1; }
     // Deltas carry the row's repeats, so a square of them has one too many.
@@ -42,7 +45,8 @@ struct Layout {
     __device__ static int unit(int u) { return u * (WORKERS / SPLIT) + threadIdx.x / SPLIT; }
     // The first layer reads its inputs four at a time.
     __device__ static int input(int k) { return L ? k * SPLIT + part() : (k / 4 * SPLIT + part()) * 4 + k % 4; }
-    __device__ static Moments scaled(Moments sums) { return {sums.mean * SCALE, sums.var * (SCALE * SCALE)}; }
+    __device__ static float scale(const Context& c) { return L ? SCALE : c.first_scale; }
+    __device__ static Moments scaled(const Context& c, Moments sums) { return {sums.mean * scale(c), sums.var * (scale(c) * scale(c))}; }
 };
 
 // Those of a thread's columns of layer L that stay in one HOME. Only the first layer may have several homes.
@@ -69,12 +73,14 @@ struct Tile {
             for (int k = 0; k < COUNT; k++) {
                 const int unit = Own::TRANSPOSED ? k : Own::unit(u);
                 const int input = Own::TRANSPOSED ? Own::unit(u) : Own::input(FIRST + k);
-                const int flat = FLAT + unit * Own::INPUTS + input;
-                const bool real = unit < Own::WIDTH && input < Own::INPUTS;
+                const int spare = FEATURE_ROOM - c.features;
+                const bool is_bias = input == Own::INPUTS - 1;
+                const int flat = FLAT + unit * Own::INPUTS + input - spare * (L ? UNITS_OF_FIRST : unit + is_bias);
+                const bool real = unit < Own::WIDTH && (is_bias || input < (L ? Own::INPUTS : c.features));
                 Moments& weight = at(c, u, k);
                 if (LOADING) {
-                    const bool makes_one = unit == Own::WIDTH && input == Own::INPUTS - 1;
-                    weight = real ? Moments{mean[flat], var[flat]} : Moments{makes_one ? 1 / Own::SCALE : 0, PADDING_VAR};
+                    const bool makes_one = unit == Own::WIDTH && is_bias;
+                    weight = real ? Moments{mean[flat], var[flat]} : Moments{makes_one ? 1 / Own::scale(c) : 0, PADDING_VAR};
                 } else if (real && (!Own::TRANSPOSED || Own::part() == 0)) {
                     mean[flat] = weight.mean;
                     var[flat] = weight.var;

@@ -11,6 +11,7 @@ from torch import Tensor
 from aebgpu.kernels import activation as shared
 from aebgpu.kernels.activation import Activation, Outline
 from aebgpu.kernels.triton.moments import mills_ratio, rectify
+from aebgpu.kernels.triton.tiles import FUSING
 
 _BLOCK = 512
 _TAYLOR_REACH = tl.constexpr(shared.TAYLOR_REACH)
@@ -233,4 +234,6 @@ def activate(
     """Write the output's mean and variance, or, given the derivatives by those, the derivatives by the input's."""
     size = x[0].numel()
     with torch.cuda.device_of(x[0]):
-        _activate[(triton.cdiv(size, _BLOCK),)](*x, *(deltas or (None, None)), *out, size, activation, outline, _BLOCK)
+        _activate[(triton.cdiv(size, _BLOCK),)](
+            *x, *(deltas or (None, None)), *out, size, activation, outline, _BLOCK, **FUSING
+        )

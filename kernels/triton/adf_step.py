@@ -12,7 +12,7 @@ from torch import Tensor
 from aebgpu.kernels import adf_step as shared
 from aebgpu.kernels.adf_step import Noise, Posterior, Rows
 from aebgpu.kernels.triton import tiles
-from aebgpu.kernels.triton.tiles import add_product, rounded, variance
+from aebgpu.kernels.triton.tiles import FUSING, add_product, rounded, variance
 
 _TILE = tl.constexpr(32)
 _BLOCK = tl.constexpr(256)
@@ -245,9 +245,9 @@ def step(
             steps, gains = like.new_empty((2, units, inputs + 1))
             moments = seen.mean, seen.var, seen.d_mean, seen.d_var
             sizes = rows, units, inputs, products
-            _propose[layer_claims.shape](*weight, *biases[1:], *moments, steps, gains, layer_claims, *sizes)
+            _propose[layer_claims.shape](*weight, *biases[1:], *moments, steps, gains, layer_claims, *sizes, **FUSING)
             grid = (tiles.count(rows, _TILE.value) * len(layer_along),)
-            _slopes_along[grid](weight.mean, steps, *moments, layer_along, *sizes, num_warps=8)
+            _slopes_along[grid](weight.mean, steps, *moments, layer_along, *sizes, num_warps=8, **FUSING)
             updates.append((*weight[:2], *biases[:2], steps, gains, share, units, inputs))
         noises = (*noise, len(noise.a)) if noise else (None, None, None, 0, 0)
         _judge[(1,)](
@@ -263,6 +263,7 @@ def step(
             len(along),
             len(claims),
             num_warps=8,
+            **FUSING,
         )
         for count, update in zip(programs, updates, strict=True):
-            _absorb[(count,)](*update)
+            _absorb[(count,)](*update, **FUSING)

@@ -7,8 +7,7 @@ from torch import Tensor
 
 from aebgpu.kernels import constants
 from aebgpu.kernels.encoding import SEGMENTS, Encoding
-from aebgpu.kernels.triton.plan import FUSING
-from aebgpu.kernels.triton.tiles import count
+from aebgpu.kernels.triton.tiles import FUSING, count
 
 _ROWS = tl.constexpr(32)
 _COLUMNS = tl.constexpr(32)

@@ -5,6 +5,8 @@ from collections.abc import Callable
 
 import torch
 
+from aebgpu.kernels.compiling import announced
+
 _UNROLLED = 16  # steps in the long graph: the card idles between two graphs for longer than between two kernels
 _CAPTURING = threading.Lock()  # torch supports one capture at a time
 
@@ -19,7 +21,8 @@ class Repeater:
 
     def run(self, times: int) -> None:
         if times and not self._warm:  # kernels compile and load at their first launch, which a capture forbids
-            self._step()
+            with announced():
+                self._step()
             self._warm, times = True, times - 1
         for steps in [_UNROLLED] * (times // _UNROLLED) + [1] * (times % _UNROLLED):
             if steps not in self._graphs:

@@ -18,6 +18,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from aebgpu.kernels.triton.tiles import FUSING
+
 Layer = tuple[bool, Sequence[Tensor]]
 """Whether X is the weight's transpose; and, contiguous, the weight, L, and either R or base, B and gains."""
 
@@ -152,7 +154,9 @@ def value_and_gradient(layers: Sequence[Layer]) -> tuple[Tensor, Tensor]:
     with torch.cuda.device_of(weight):
         for kernel, tiles, arguments, warps in stages:
             if count := tiles.shape[0]:
-                kernel[(count,)](tiles, *tables, scratch, *arguments, num_warps=warps, num_stages=3, maxnreg=255)
+                kernel[(count,)](
+                    tiles, *tables, scratch, *arguments, num_warps=warps, num_stages=3, maxnreg=255, **FUSING
+                )
     # Summed in a fixed order, not by atomics, so that replicas of a model agree to the bit.
     return scratch[: plan.right_tiles.shape[0]].sum().to(weight.dtype), gradient
 

@@ -16,7 +16,7 @@ from torch import Tensor
 from aebgpu.kernels.activation import Activation, Outline
 from aebgpu.kernels.triton import activation as activations
 from aebgpu.kernels.triton import tiles
-from aebgpu.kernels.triton.tiles import add_product, pad, rounded, variance, window
+from aebgpu.kernels.triton.tiles import FUSING, add_product, pad, rounded, variance, window
 
 _STAGE_ROWS, _STAGE_UNITS = 64, 32
 _LEAST_SPLIT = 256  # a shorter stretch of a sum is not worth its own partial result
@@ -128,6 +128,7 @@ def backward(
         _stage_deltas[(row_tiles * tiles.count(units, _STAGE_UNITS),)](
             d_mean, d_var, before_mean, before_var, bias_log_var, by_row, by_unit, d_bias, rows, tiles.padded(rows),
             units, tiles.padded(units), products, _STAGE_ROWS, _STAGE_UNITS, activation, outline, num_warps=8,
+            **FUSING,
         )  # fmt: skip
         return (
             _gradients(mean, var, weight, log_var, input_deltas, False, products),
@@ -155,6 +156,6 @@ def _gradients(
     strides = (deltas.shape[2], 1) if products == "ieee" else (1, deltas.shape[2])
     _factor_gradients[(programs, splits)](
         own_mean, own_var, other_mean, other_var, deltas, out, depth, count, stretch, *strides,
-        inputs, own_is_weight, products, **tile._asdict(),
+        inputs, own_is_weight, products, **tile._asdict(), **FUSING,
     )  # fmt: skip
     return out if splits == 1 else out.sum(0)

@@ -8,7 +8,7 @@ from torch import Tensor
 from aebgpu.kernels.activation import Activation, Outline
 from aebgpu.kernels.triton import tiles
 from aebgpu.kernels.triton.activation import moments
-from aebgpu.kernels.triton.tiles import add_product, pad, rounded, variance, window
+from aebgpu.kernels.triton.tiles import FUSING, add_product, pad, rounded, variance, window
 
 _STAGE_BLOCK = 32
 _SLICE = tl.constexpr(1024)  # elements
@@ -114,10 +114,10 @@ def forward(
     tile = tiles.choose(rows, units, 1, products, tiles.card(mean.device))
     with torch.cuda.device_of(mean):
         _stage_weights[(tiles.count(units, _STAGE_BLOCK) * tiles.count(inputs, _STAGE_BLOCK),)](
-            weight, log_var, staged, *layout, var is not None, products, _STAGE_BLOCK
+            weight, log_var, staged, *layout, var is not None, products, _STAGE_BLOCK, **FUSING
         )
         _linear_forward[(tiles.count(rows, tile.LEFT) * tiles.count(units, tile.RIGHT),)](
             mean, var, staged, bias, bias_log_var, out_mean, out_var, *(before if keep else (None, None)), rows,
-            *layout, activation, outline, products, **tile._asdict(),
+            *layout, activation, outline, products, **tile._asdict(), **FUSING,
         )  # fmt: skip
     return out_mean, out_var, *before

@@ -8,12 +8,13 @@ import torch
 import triton
 from torch import Tensor
 
-from aebgpu.kernels.stack import Combine, Stack, Visits, upload
-from aebgpu.kernels.triton import likelihoods
+from aebgpu.kernels.stack import Batches, Combine, Stack, Visits, upload
+from aebgpu.kernels.triton import kronecker, likelihoods
 from aebgpu.kernels.triton.absorb import absorb
 from aebgpu.kernels.triton.graphs import Repeater
 from aebgpu.kernels.triton.observe import observe
 from aebgpu.kernels.triton.plan import Plan, matrices, plan_for
+from aebgpu.kernels.triton.sums import sum_over_rows
 from aebgpu.kernels.triton.workspace import ROWS, Workspace, allocate
 
 _WORKSPACE_BYTES = 2**30  # a stack that needs more goes through in groups
@@ -24,7 +25,8 @@ _MOST_KEPT_BYTES = 4 * _WORKSPACE_BYTES
 
 class _Prepared(NamedTuple):
     work: Workspace
-    repeater: Repeater
+    probe: Repeater
+    step: Repeater
     capacity: int
     nbytes: int
 
@@ -33,17 +35,17 @@ _kept: dict[Hashable, _Prepared] = {}
 """From call to call, the least recently used first. A call takes its own out meanwhile, so it needs no lock."""
 
 
-def minibatch(stack: Stack, visits: Visits, turn: int, bounds: Tensor, combine: Combine) -> None:
+def minibatch(stack: Stack, visits: Visits, turn: int, batches: Batches, combine: Combine) -> None:
     plan = plan_for(stack.shape)
-    networks = len(bounds)
-    capacity = triton.next_power_of_2(max(int(bounds.diff().max()), ROWS.value))
+    networks = len(stack.mean)
+    capacity = triton.next_power_of_2(max(int(batches.bounds.diff().max()), int(batches.probed.max()), ROWS.value))
     # The capacity differs from process to process, and so would groups that follow from it.
     group = min(networks if combine else _group_size(plan, capacity, networks), _MOST_NETWORKS)
     with torch.cuda.device_of(stack.mean):
         for first in range(0, networks, group):
             some = slice(first, first + group)
             part = Stack(stack.shape, stack.mean[some], stack.var[some], stack.noise[some])
-            _run_group(plan, part, visits.table[some], turn, bounds[some], capacity, combine)
+            _run_group(plan, part, visits.table[some], turn, batches.of(some), capacity, combine)
 
 
 def release_memory() -> None:
@@ -61,11 +63,11 @@ def _group_size(plan: Plan, capacity: int, networks: int) -> int:
 
 
 def _run_group(
-    plan: Plan, stack: Stack, table: Tensor, turn: int, bounds: Tensor, capacity: int, combine: Combine
+    plan: Plan, stack: Stack, table: Tensor, turn: int, batches: Batches, capacity: int, combine: Combine
 ) -> None:
     device = stack.mean.device
-    networks = len(bounds)
-    steps = bounds.shape[1] - 1
+    networks = len(stack.mean)
+    steps = batches.bounds.shape[1] - 1
     likelihood = likelihoods.find(stack.shape.likelihood.name)
     # Calls on one stream follow each other on the device too, so only they may share a workspace.
     key = plan, stack.shape.likelihood, networks, device, torch.cuda.current_stream() if stack.mean.is_cuda else None
@@ -75,15 +77,17 @@ def _run_group(
         prepared = _prepare(plan, likelihood, networks, capacity, device)
     work = prepared.work
 
-    state = [*matrices(plan, stack, work.weights), (stack.noise, work.noise[:, : plan.noises])]
-    work.weights.zero_()  # a NaN in an earlier call would have reached the padding
-    for original, copy in [*state, (table, work.table)]:
+    state = [*matrices(plan, stack, work.weights), (stack.noise, work.noise[:, : plan.sizes.noises])]
+    work.weights.zero_()  # the velocities, and the padding, which a NaN in an earlier call would have reached
+    for original, copy in [*state, (table, work.table), (upload(batches.memory, device), work.memory)]:
         copy.copy_(original)
-    bounds = upload(bounds.T.contiguous(), device)
+    bounds = upload(torch.vstack([0 * batches.probed, batches.probed, batches.bounds.T]), device)
     work.cursor.copy_(upload(torch.tensor([bounds.data_ptr(), turn]), device))
     if combine is None and device.type == "cuda":
-        prepared.repeater.run(steps)
+        prepared.probe.run(1)
+        prepared.step.run(steps)
     else:
+        _probe(work, plan, likelihood, combine)
         for _ in range(steps):
             _step(work, plan, likelihood, combine)
     for original, copy in state:
@@ -96,8 +100,8 @@ def _prepare(
 ) -> _Prepared:
     with torch.inference_mode(False):
         work = allocate(plan, networks, capacity, device)
-    repeater = Repeater(functools.partial(_step, work, plan, likelihood, None))
-    return _Prepared(work, repeater, capacity, networks * _bytes_for_one(plan, capacity))
+    probe, step = (Repeater(functools.partial(each, work, plan, likelihood, None)) for each in (_probe, _step))
+    return _Prepared(work, probe, step, capacity, networks * _bytes_for_one(plan, capacity))
 
 
 def _keep(key: Hashable, prepared: _Prepared) -> None:
@@ -111,6 +115,14 @@ def _keep(key: Hashable, prepared: _Prepared) -> None:
     _kept[key] = prepared
 
 
+def _probe(work: Workspace, plan: Plan, likelihood: triton.JITFunction, combine: Combine) -> None:
+    observe(work, plan, likelihood)
+    sum_over_rows(work, plan, combine)
+    kronecker.invert_factors(work, combine)
+
+
 def _step(work: Workspace, plan: Plan, likelihood: triton.JITFunction, combine: Combine) -> None:
     observe(work, plan, likelihood)
+    sum_over_rows(work, plan, combine)
+    kronecker.propose(work)
     absorb(work, plan, combine)

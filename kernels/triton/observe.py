@@ -5,11 +5,12 @@ import triton.language as tl
 
 from aebgpu.kernels.triton import network, visits
 from aebgpu.kernels.triton.likelihoods import Outputs
-from aebgpu.kernels.triton.plan import Group, Layer, Plan, group_at, layer_at
+from aebgpu.kernels.triton.plan import Plan, Sizes, read_layer, read_sizes
 from aebgpu.kernels.triton.tiles import count
-from aebgpu.kernels.triton.workspace import ROWS, WEIGHT_PLANES, Workspace, own, own_rows
+from aebgpu.kernels.triton.workspace import MEANS, ROWS, Workspace, own, own_plane, own_rows
 
 _LIKELIHOOD_TILE = tl.constexpr(1024)
+_GATHER, _FIRST_LAYER, _LATER_LAYERS, _LIKELIHOOD, _BACKWARD, _ALL = map(tl.constexpr, (1, 2, 4, 8, 16, 31))
 
 
 @triton.jit
@@ -29,15 +30,16 @@ def _repeats(weight: tl.tensor, var: tl.tensor, curvature: tl.tensor) -> tl.tens
 
 @triton.jit
 def _meet_likelihood(
-    work: Workspace, size: tl.tensor, capacity: tl.tensor, layer: Layer, LIKELIHOOD: tl.constexpr, PLAN: tl.constexpr
+    work: Workspace, size: tl.tensor, capacity: tl.tensor, sizes: Sizes, LIKELIHOOD: tl.constexpr, COLUMNS: tl.constexpr
 ) -> None:
     """Record the derivatives by the outputs, each row's stiffness, and the tile's tallies."""
-    AT_ONCE: tl.constexpr = max(min(_LIKELIHOOD_TILE // PLAN.columns, ROWS), 1)
-    column = tl.arange(0, PLAN.columns)[None, :]
+    AT_ONCE: tl.constexpr = max(min(_LIKELIHOOD_TILE // COLUMNS, ROWS), 1)
+    layer = read_layer(work.layout, sizes.layers - 1)
+    column = tl.arange(0, COLUMNS)[None, :]
     real = column < layer.units
-    target = column % PLAN.targets
+    target = column % sizes.targets
     visit = own(work.table, visits.FIELDS)
-    gamma = own(work.noise, 2 * PLAN.targets) + 2 * target
+    gamma = own(work.noise, 2 * sizes.targets) + 2 * target
     noise = tl.load(gamma + 1).to(tl.float32) / (tl.load(gamma) - 1).to(tl.float32)
     weighted_rows = tl.where(tl.load(visit + visits.WEIGHT) == 0, 0, size)
 
@@ -46,10 +48,10 @@ def _meet_likelihood(
     for first in range(0, ROWS, AT_ONCE):
         index = tl.program_id(0) * ROWS + first + tl.arange(0, AT_ONCE)[:, None]
         row = tl.load(own_rows(work.chosen, index, capacity, 1))
-        y = tl.load(visits.floats(visit, visits.Y) + row * PLAN.targets + target)
+        y = tl.load(visits.floats(visit, visits.Y) + row * sizes.targets + target)
         weight = tl.load(visits.floats(visit, visits.WEIGHT) + row, index < weighted_rows, 1.0)
         weight = tl.where(index < size, weight, 0.0)
-        means = own_rows(work.records, index, capacity, PLAN.record) + layer.planes
+        means = own_rows(work.records, index, capacity, sizes.record) + layer.planes
         mean = tl.load(means + column, real, 0.0)
         var = tl.load(means + layer.width + column, real, 0.0)
         slope, curvature, d_noise = LIKELIHOOD(
@@ -66,86 +68,72 @@ def _meet_likelihood(
         tl.store(own_rows(work.stiffness, index, capacity, 1), tl.maximum(bent / sloped, 1.0))
         weights += weight
         d_noises += weight * d_noise
-    tally = own_rows(work.tallies, tl.program_id(0), capacity // ROWS, 2 * PLAN.columns) + column
+    tally = own_rows(work.tallies, tl.program_id(0), capacity // ROWS, 2 * COLUMNS) + column
     tl.store(tally, tl.sum(weights, 0, keep_dims=True))
-    tl.store(tally + PLAN.columns, tl.sum(d_noises, 0, keep_dims=True))
-
-
-@triton.jit
-def _forward(weights: tl.tensor, records: tl.tensor, only: tl.tensor, GROUP: tl.constexpr, PLAN: tl.constexpr) -> None:
-    """All of a group's layers, or if the stages are launched apart, `only` that one."""
-    for turn in range(GROUP.stop - GROUP.first if PLAN.tiles == 1 else 1):
-        layer = layer_at(GROUP.first + turn if PLAN.tiles == 1 else only, GROUP, PLAN)
-        network.forward(weights, records, tl.program_id(1), layer, GROUP, PLAN, True)
-        tl.debug_barrier()
-
-
-@triton.jit
-def _backward(
-    weights: tl.tensor, records: tl.tensor, only: tl.tensor, GROUP: tl.constexpr, GROUP_ABOVE: tl.constexpr,
-    PLAN: tl.constexpr,
-) -> None:  # fmt: skip
-    for turn in range(GROUP.stop - GROUP.first if PLAN.tiles == 1 else 1):
-        index = GROUP.stop - 1 - turn if PLAN.tiles == 1 else only
-        layer = layer_at(index, GROUP, PLAN)
-        above = layer_at(index + 1, GROUP_ABOVE, PLAN)
-        network.backward(weights, records, tl.program_id(1), layer, above, GROUP, GROUP_ABOVE, PLAN)
-        tl.debug_barrier()
+    tl.store(tally + COLUMNS, tl.sum(d_noises, 0, keep_dims=True))
 
 
 @triton.jit(do_not_specialize=["capacity", "only"])
 def _observe(
-    work: Workspace, capacity: tl.tensor, only: tl.tensor, FIRST: tl.constexpr, STOP: tl.constexpr,
-    LIKELIHOOD: tl.constexpr, PLAN: tl.constexpr,
+    work: Workspace, capacity: tl.tensor, only: tl.tensor, STAGES: tl.constexpr, LIKELIHOOD: tl.constexpr,
+    COLUMNS: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Stages FIRST up to STOP of: gather the rows, each group forward, the likelihood, back from each later group."""
+    """All the stages, or else one of them, for the `only` layer if it has several."""
     bounds = own(tl.load(work.cursor).to(tl.pointer_type(tl.int64)), 1)
     start = tl.load(bounds)
     size = (tl.load(bounds + tl.num_programs(2)) - start).to(tl.int32)
-    if FIRST == 0:
+    if _GATHER & STAGES:
         tl.store(own(work.counts, 1), size, tl.program_id(0) == 0)
     if tl.program_id(0) * ROWS >= size:
         return
 
-    GROUPS: tl.constexpr = len(PLAN.groups)
+    sizes = read_sizes(work.layout)
+    last = sizes.layers - 1
     index = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    weights = own(work.weights, WEIGHT_PLANES * PLAN.plane)
-    records = own_rows(work.records, index[None, :], capacity, PLAN.record)
-    for stage in tl.static_range(FIRST, STOP):
-        if stage == 0:
-            row = _rows(work, start, size, index)
-            tl.store(own_rows(work.chosen, index, capacity, 1), row)
-            network.gather(network.locate(own(work.table, visits.FIELDS), row, PLAN), records, PLAN.features)
+    tile = tl.program_id(1)
+    weights = own_plane(work, sizes, MEANS)
+    records = own_rows(work.records, index[None, :], capacity, sizes.record)
+    first = read_layer(work.layout, 0)
+    if _GATHER & STAGES:
+        row = _rows(work, start, size, index)
+        tl.store(own_rows(work.chosen, index, capacity, 1), row)
+        network.gather(network.locate(own(work.table, visits.FIELDS), row, first), records, first)
+        tl.debug_barrier()
+    if _FIRST_LAYER & STAGES:
+        network.forward(weights, sizes.plane, records, tile, first, last > 0, TILE, True, True)
+        tl.debug_barrier()
+    if _LATER_LAYERS & STAGES:
+        for turn in range(last if STAGES == _ALL else 1):
+            at = 1 + turn if STAGES == _ALL else only
+            layer = read_layer(work.layout, at)
+            network.forward(weights, sizes.plane, records, tile, layer, at < last, TILE, False, True)
             tl.debug_barrier()
-        elif stage <= GROUPS:
-            _forward(weights, records, only, group_at(PLAN, stage - 1), PLAN)
-        elif stage == GROUPS + 1:
-            _meet_likelihood(work, size, capacity, layer_at(0, group_at(PLAN, -1), PLAN), LIKELIHOOD, PLAN)
+    if _LIKELIHOOD & STAGES:
+        _meet_likelihood(work, size, capacity, sizes, LIKELIHOOD, COLUMNS)
+        tl.debug_barrier()
+    if _BACKWARD & STAGES:
+        for turn in range(last if STAGES == _ALL else 1):
+            at = last - 1 - turn if STAGES == _ALL else only
+            layer = read_layer(work.layout, at)
+            network.backward(weights, sizes.plane, records, tile, layer, read_layer(work.layout, at + 1), TILE)
             tl.debug_barrier()
-        else:
-            _backward(
-                weights, records, only, group_at(PLAN, 2 * GROUPS + 1 - stage, True),
-                group_at(PLAN, 2 * GROUPS + 1 - stage), PLAN,
-            )  # fmt: skip
 
 
 def observe(work: Workspace, plan: Plan, likelihood: triton.JITFunction) -> None:
     """One launch where every layer is one tile. Otherwise each layer has its own, with a program for each tile."""
     networks, capacity, _ = work.records.shape
 
-    def launch(first: int, stop: int, layer: int = 0, tiles: int = 1) -> None:
-        grid = capacity // ROWS.value, tiles, networks
-        _observe[grid](work, capacity, layer, first, stop, likelihood, plan, **plan.options)
+    def launch(stage: tl.constexpr, layer: int | None = None) -> None:
+        tiles = 1 if layer is None else count(plan.layers[layer].height, plan.tile)
+        launcher = _observe[capacity // ROWS.value, tiles, networks]
+        launcher(work, capacity, layer or 0, stage.value, likelihood, plan.columns, plan.tile, **plan.options)
 
-    def each_layer(group: Group) -> list[tuple[int, int]]:
-        return [(index, count(plan.layers[index].height, group.tile)) for index in range(group.first, group.stop)]
-
-    forward = [each_layer(group) for group in plan.groups]
-    backward = [each_layer(group)[::-1] for group in reversed(plan.groups_below)]
-    stages = [[(0, 1)], *forward, [(0, 1)], *backward]
-    if plan.tiles == 1:
-        launch(0, len(stages))
+    if plan.sizes.tiles == 1:
+        launch(_ALL)
         return
-    for stage, launches in enumerate(stages):
-        for layer, tiles in launches:
-            launch(stage, stage + 1, layer, tiles)
+    launch(_GATHER)
+    for layer in range(len(plan.layers)):
+        launch(_LATER_LAYERS if layer else _FIRST_LAYER, layer)
+    launch(_LIKELIHOOD)
+    for layer in reversed(range(len(plan.layers) - 1)):
+        launch(_BACKWARD, layer)

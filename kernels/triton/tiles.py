@@ -13,6 +13,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+FUSING: dict[str, int] = {"enable_fp_fusion": True}
+"""For every launch: Triton 3.9 warns that its successors will not fuse multiplications and additions unless asked."""
+
 
 class Card(NamedTuple):
     multiprocessors: int

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pytest
+import torch
 
 _DEFAULT_SHARED_BYTES = 48 * 1024
 _MAJOR, _MINOR = 75, 76  # cudaDevAttrComputeCapability...
@@ -128,6 +129,7 @@ def _serve(scenario, folder):
     from tests.emulation.pretend import PretendGPU  # it needs Triton
 
     gpu = PretendGPU(pytest.MonkeyPatch())
+    torch._C._cuda_getCurrentRawStream = lambda index: gpu.current_stream(index).cuda_stream  # what Triton asks
     launches = []
     callbacks = _mock_tritons_driver(gpu, launches, folder)
     if find_spec("cupy"):

@@ -21,7 +21,7 @@ from tests.emulation import cards, ptx, tensors
 from tests.emulation.streams import Event, Stream
 
 _ROOT = str(Path(__file__).parents[2])
-_HOST_ARGUMENTS = {"sweep": 3, "minibatch": 3}  # the stops and the bounds, which these take on the CPU
+_HOST_ARGUMENTS = {"sweep": 3, "minibatch": 3}  # the stops and the batches, which these take on the CPU
 
 
 class _Thread(threading.local):
@@ -38,6 +38,8 @@ class PretendGPU:
     - using a tensor on two streams, or freeing one that another stream uses, without a wait between;
     - waiting or allocating while a graph is captured, and asking for more memory than `card` has.
 
+    Products round to tf32 where torch allows it.
+
     The estimators' kernels are Numba's, on the device's memory, and the self-checks are skipped, until
     `use_real_kernels()`. A test may replace `card`, and clear or reset the counts.
     """
@@ -52,6 +54,8 @@ class PretendGPU:
         """By the kernel's name, and "capture" and "replay" for graphs."""
         self.contexts = set()
         """The indices of the cards that have been used."""
+        self.has_started_driver = False
+        """After which CUDA fails in a forked child."""
         self.allocated_bytes = 0
         self.peak_bytes = 0
         self.finished = collections.Counter()
@@ -87,7 +91,7 @@ class PretendGPU:
             patch(torch.Tensor, name, value)
         patch(threading.Thread, "run", self._in_modes(threading.Thread.run))
         patch(selfcheck, "_verdicts", {})
-        for cached in ("_warn_once", "missing_library"):
+        for cached in ("warn_once", "missing_library"):
             patch(backend, cached, functools.cache(getattr(backend, cached).__wrapped__))
         if not real_launchers:
             self._stand_in_for_launchers()
@@ -133,7 +137,7 @@ class PretendGPU:
 
     def _cuda_functions(self):
         return {
-            "is_available": lambda: True,
+            "is_available": self._start_driver,
             "is_initialized": lambda: bool(self.contexts),
             "_lazy_init": lambda: None,
             "device_count": lambda: len(self._default_streams),
@@ -161,6 +165,10 @@ class PretendGPU:
             "reset_peak_memory_stats": lambda device=None: setattr(self, "peak_bytes", self.allocated_bytes),
             "empty_cache": lambda: None,
         }
+
+    def _start_driver(self):
+        self.has_started_driver = True
+        return True
 
     def exchange_device(self, index):
         if index < 0:
@@ -257,8 +265,9 @@ class PretendGPU:
 
         return launcher
 
-    def _implementation(self, real_implementation, kernels, definition, name, like):
-        chosen = real_implementation(kernels, definition, name, like)
+    def _implementation(self, real_implementation, operation, definition, like):
+        name, kernels, _ = operation
+        chosen = real_implementation(operation, definition, like)
         if self._real_kernels or chosen is definition or not like.is_cuda or "numba" not in kernels:
             return chosen
         numba_kernel = getattr(importlib.import_module(f"aebgpu.kernels.cpu.{name}"), name)

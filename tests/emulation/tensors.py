@@ -19,6 +19,7 @@ _WAITING = {
     *(aten._local_scalar_dense, aten.equal, aten.allclose, aten.nonzero, aten.masked_select, aten.bincount),
     *(aten._unique2, aten.unique_dim, aten.unique_consecutive, aten._linalg_check_errors, aten._linalg_eigh),
 }
+_PRODUCTS = {aten.mm, aten.bmm, aten.addmm, aten.addmm_, aten.baddbmm, aten.baddbmm_}
 _TAKING_NO_SCALARS = {aten.cat, aten.stack, aten.equal}
 _TAKING_ANY_DEVICE = {aten.set_, aten._has_compatible_shallow_copy_type}
 
@@ -123,7 +124,7 @@ class _Operators(TorchDispatchMode):
         if devices and not func.is_view:
             self._check_devices(func, args, kwargs, operands, device)
             self._note_uses(func, args, kwargs)
-        result = func(*args, **kwargs)
+        result = func(*_as_multiplied(func, args), **kwargs)
         copies_across = func is aten.copy_.default and len(devices) == 1 and not any(args[2:])
         if copies_across or func.overloadpacket in _WAITING:
             self._gpu.wait_for(self._gpu.current_stream(device))
@@ -157,6 +158,15 @@ class _Operators(TorchDispatchMode):
             use(self._gpu, tensor, writes=False)
         for tensor in _written(func, args, kwargs):
             use(self._gpu, tensor, writes=True)
+
+
+def _as_multiplied(func, args):
+    """Where torch allows tf32, a product's two factors keep ten bits of their mantissas."""
+    if func.overloadpacket not in _PRODUCTS or torch.backends.cuda.matmul.fp32_precision != "tf32":
+        return args
+    if args[-1].dtype != torch.float32:
+        return args
+    return *args[:-2], *(((factor.view(torch.int32) + 0x1000) & -0x2000).view(torch.float32) for factor in args[-2:])
 
 
 def _written(func, args, kwargs):

@@ -2,17 +2,18 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from sklearn.datasets import load_diabetes
 
-from aebgpu import linalg, nn
+from aebgpu import PBPRegressor, fit_many, linalg, load, nn
 from aebgpu.kernels.stack import GAUSSIAN, HETEROSCEDASTIC, SOFTMAX, Shape, Visits
 from aebgpu.ops import cost
-from aebgpu.ops.backend import resolve_device
 from aebgpu.ops.cost import Work
+from aebgpu.ops.devices import resolve_device
 from aebgpu.ops.pbp.minibatch import minibatch
 from aebgpu.ops.pbp.predict import predict
 from aebgpu.ops.pbp.sweep import sweep
 from tests.emulation import cards
-from tests.networks import problem, shapes
+from tests.networks import batches, problem, shapes
 
 SMALL = Shape((13, 50, 1), GAUSSIAN)
 YEAR = Shape((90, 100, 2), HETEROSCEDASTIC)
@@ -25,7 +26,8 @@ LARGE_FIT = [Work(YEAR, 8, 463_715, 40)]
     [
         pytest.param([Work(SMALL, 1, 500, 40, 1)], 1, "cpu", id="a small fit"),
         pytest.param([Work(SMALL, 1, 10**6, 40, 1)], 1, "cpu", id="one small network, however many rows"),
-        pytest.param([Work(SMALL, 200, 10**4, 40, 1)], 8, "cuda", id="many small networks"),
+        pytest.param([Work(SMALL, 200, 10**5, 40, 1)], 8, "cuda", id="many small networks"),
+        pytest.param([Work(SMALL, 200, 10**4, 40, 1)], 8, "cpu", id="compiling the sweep would take longer"),
         pytest.param([Work(SMALL, 8, 10**5, 40, 1)], 8, "cpu", id="a core for each network"),
         pytest.param(LARGE_FIT, 64, "cuda", id="minibatches"),
         pytest.param([Work(shape, 8, 10**4, 40) for shape in VIEWS], 4, "cuda", id="several stacks"),
@@ -49,9 +51,15 @@ def test_a_smaller_card_takes_less_work(pretend_gpu, monkeypatch):
     assert resolve_device("auto", work=work).type == "cuda"
 
 
-def test_small_work_leaves_cuda_unstarted(pretend_gpu, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "current_device", lambda: pytest.fail("this starts CUDA"))
-    assert resolve_device("auto", work=[Work(SMALL, 8, 500, 40)]).type == "cpu"
+def test_a_small_fit_leaves_the_driver_unstarted(pretend_gpu, tmp_path):
+    """A forked child could not use the GPU otherwise."""
+    x, y = load_diabetes(return_X_y=True)
+    model = PBPRegressor(n_epochs=2).fit(x, y).partial_fit(x, y)
+    model.save(tmp_path / "model")
+    for each in (load(tmp_path / "model"), *fit_many(model, (x, y))):
+        each.predict(x)
+    assert not pretend_gpu.has_started_driver
+    assert not pretend_gpu.contexts
 
 
 def test_data_on_a_gpu_stay_there(pretend_gpu):
@@ -75,7 +83,7 @@ def test_other_names_are_refused(request_):
         resolve_device(request_)
 
 
-@given(shapes(), st.integers(1, 1024), st.integers(1, 10**9), st.integers(0, 100), st.sampled_from([1, 64, "auto"]))
+@given(shapes(), st.integers(1, 1024), st.integers(1, 10**9), st.integers(0, 100), st.sampled_from([1, 64, None]))
 def test_more_work_never_takes_less_time(shape, networks, rows, epochs, batch_size):
     work = Work(shape, networks, rows, epochs, batch_size)
     for seconds in (cost.cpu_seconds, cost.gpu_seconds):
@@ -92,7 +100,7 @@ def test_rows_on_another_device_get_an_error_that_names_both(pretend_gpu, part, 
     visits = Visits([near, far._replace(**{part: getattr(far, part).to(elsewhere)})])
     for call in (
         lambda: sweep(stack, visits, 0, torch.tensor([3, 3]), torch.zeros(2, dtype=torch.int64, device="cuda")),
-        lambda: minibatch(stack, visits, 0, torch.tensor([[0, 3], [0, 3]])),
+        lambda: minibatch(stack, visits, 0, batches([[0, 3], [0, 3]])),
         lambda: predict(stack, visits),
     ):
         with pytest.raises(ValueError, match=f"on {elsewhere}, but the networks are on cuda:0"):

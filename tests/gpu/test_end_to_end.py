@@ -10,7 +10,7 @@ from sklearn.datasets import load_diabetes, load_wine
 from aebgpu import MatrixNormalPrior, PBPClassifier, PBPRegressor, nn, optim
 
 # The interpreter takes a twentieth of a second for each launch and network, so the fits are short and small.
-THROUGH_THE_SWEEP = {"n_epochs": 2, "n_estimators": 2}
+THROUGH_THE_SWEEP = {"n_epochs": 2, "n_estimators": 2, "batch_size": 1}
 THROUGH_TRITON = {"hidden_layer_sizes": (20, 20), "n_epochs": 1, "n_estimators": 2, "batch_size": 64}
 ROUTES = pytest.mark.parametrize("options", [THROUGH_THE_SWEEP, THROUGH_TRITON], ids=["sweep", "minibatches"])
 
@@ -37,6 +37,15 @@ def test_a_classification_agrees_with_the_cpu(gpu, options):
     ours, expected = (model.predict_proba(x[1::6]) for model in models)
     np.testing.assert_allclose(ours, expected, atol=1e-3)
     assert (ours.argmax(1) == y[1::6]).mean() > 0.8
+
+
+@pytest.mark.exhaustive
+def test_the_default_agrees_with_batch_size_4096_on_the_cpu(gpu):
+    x, y = load_diabetes(return_X_y=True)
+    options = {"n_epochs": 2, "n_estimators": 2, "random_state": 0}
+    models = PBPRegressor(device=gpu, **options), PBPRegressor(device="cpu", batch_size=4096, **options)
+    ours, expected = (model.fit(x[:70], y[:70]).predict(x[100:130], return_std=True) for model in models)
+    np.testing.assert_allclose(ours, expected, rtol=1e-3)
 
 
 def diabetes_rows():

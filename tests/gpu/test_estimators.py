@@ -13,7 +13,7 @@ from aebgpu.pbp.inputs import arrays
 from aebgpu.pbp.training import cohort, feed, loop
 from aebgpu.pbp.training.ranks import Ranks
 
-QUICK = {"n_epochs": 2, "n_estimators": 2, "random_state": 0}
+QUICK = {"n_epochs": 2, "n_estimators": 2, "batch_size": 4096, "random_state": 0}  # as a GPU's "auto" is
 TINY = QUICK | {"hidden_layer_sizes": 3, "head": False}
 SECOND = torch.device("cuda", 1)
 
@@ -38,7 +38,7 @@ def test_every_call_on_a_frame_stays_on_its_gpu_and_agrees_with_the_cpu(pretend_
     make, y, options = {
         "counts": (PBPRegressor, y.clip(0).round(), {"target": "count", "batch_size": 32}),
         "shares": (PBPRegressor, np.c_[y / 4, X.rooms / 6].clip(0, 1), {}),
-        "paper": (PBPRegressor.paper, y, {}),
+        "paper": (PBPRegressor.paper, y, {"batch_size": 1}),
         "two classes": (PBPClassifier, y > 2, {}),
         "three classes": (PBPClassifier, np.digitize(y, [1, 3]), {}),
     }[kind]
@@ -122,6 +122,33 @@ def test_a_fit_resumes_on_another_device(pretend_gpu, table, tmp_path, monkeypat
     np.testing.assert_allclose(model.fit(X, y).predict(X), expected, rtol=1e-3)
 
 
+def test_a_default_fit_takes_the_steps_of_batch_size_4096_and_no_row_by_itself(pretend_gpu, problem):
+    X, y = problem(3000)
+    on_gpu = PBPRegressor(device="cuda", **QUICK | {"batch_size": "auto"}).fit(X, y)
+    on_cpu = PBPRegressor(device="cpu", **QUICK).fit(X, y)
+    assert "sweep" not in pretend_gpu.launches
+    assert [entry["steps"] for entry in on_gpu.history_] == [entry["steps"] for entry in on_cpu.history_]
+    assert_close([on_gpu.predict(X)], [on_cpu.predict(X)])
+
+
+@pytest.mark.parametrize(("device", "precision"), [("cuda", "high"), ("cpu", "medium")])
+def test_reduced_precision_leaves_the_error_bars_alone(pretend_gpu, reduced_precision, device, precision):
+    """On noiseless rows, the Gaussian process's variance is what remains when large terms cancel."""
+    X = np.random.default_rng(0).standard_normal((400, 3))
+    X[:, 2] = X[:, 1] + 0.02 * X[:, 2]
+    y = np.sin(X[:, 0]) + X[:, 1]
+
+    def deviations():
+        model = PBPRegressor(device=device, **QUICK).fit(X[:300], y[:300])
+        draws = model.sample_functions(8, random_state=0)(X[300:])
+        var = model.to_module().to(device)(torch.tensor(X[300:], device=device)).var
+        return model.predict(X[300:], return_std=True)[1], draws.std(0), var.detach().cpu()[:, 0].sqrt()
+
+    expected = deviations()
+    with reduced_precision(precision):
+        np.testing.assert_allclose(deviations(), expected, rtol=0.02)
+
+
 def test_each_view_has_a_stream_of_its_own(pretend_gpu, problem, monkeypatch):
     streams = {}
     minibatch = cohort.minibatch
@@ -159,7 +186,7 @@ def waits_by_epoch(pretend_gpu, monkeypatch):
 def test_given_epochs_never_wait(waits_by_epoch, table, make, batch_size):
     X, y = table(100)
     y = np.digitize(y, [1, 3])
-    model = make(device="cuda", batch_size=batch_size, **QUICK | {"n_epochs": 4})
+    model = make(device="cuda", **QUICK | {"n_epochs": 4, "batch_size": batch_size})
     fit_many(model, [(X, y), (X, y, np.arange(100))])
     assert waits_by_epoch[:4] == [{}] * 4
 

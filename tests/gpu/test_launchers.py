@@ -7,10 +7,11 @@ import warnings
 import pytest
 import torch
 
+from aebgpu.kernels.cuda import jacobi
 from aebgpu.kernels.stack import GAUSSIAN, Shape
 from aebgpu.ops import backend, selfcheck, trials
-from aebgpu.ops.pbp.predict import predict
-from aebgpu.ops.pbp.sweep import sweep
+from aebgpu.ops.catalogue import OPERATIONS
+from aebgpu.ops.pbp import predict, sweep
 from tests.emulation import cards
 from tests.emulation.driver import run_over_mock_driver
 from tests.networks import problem
@@ -24,10 +25,10 @@ def check_all_on_the_second_gpu(launches, backend_name):
     """The failure and the launches of each operation's self-check."""
     torch.use_deterministic_algorithms(True, warn_only=True)  # so that no output is right by chance
     results = {}
-    for operation in trials.OPERATIONS:
+    for operation in OPERATIONS:
         if operation.gpu_backend == backend_name:
             launches.clear()
-            failure = selfcheck.failure(operation.kernels, backend_name, torch.device("cuda:1"), torch.float32)
+            failure = selfcheck.failure(operation, torch.device("cuda:1"), torch.float32)
             results[operation.name] = failure, list(launches)
     return results
 
@@ -41,17 +42,18 @@ def assert_launched_but_found_wrong(results):
 
 
 def through_triton(gpu, launches):
+    jacobi.invert = lambda *_, **__: None  # CuPy launches this part of a minibatch step, and may not be installed
     checks = check_all_on_the_second_gpu(launches, "triton")
     selfcheck.failure = lambda *_: None
     with torch.cuda.stream(side := torch.cuda.Stream(1)):
-        predict(*problem(trials._SHALLOW, [130, 130], "cuda:1"))
+        predict.predict(*problem(trials.SHALLOW, [130, 130], "cuda:1"))
     return checks, launches[-1], side.cuda_stream, gpu.contexts
 
 
 def test_triton():
     checks, last, stream, contexts = run_over_mock_driver(through_triton)
     assert_launched_but_found_wrong(checks)
-    assert (last.name, last.blocks, last.threads, last.stream) == ("_predict_in_registers", 6, 128, stream)
+    assert (last.name, last.blocks, last.threads, last.stream) == ("_predict_in_registers", 10, 128, stream)
     assert contexts == {1}
 
 
@@ -62,7 +64,7 @@ def through_cupy(gpu, launches):
     side = torch.cuda.Stream(1)
     side.wait_stream(torch.cuda.current_stream(1))
     with torch.cuda.stream(side), torch.cuda.device(0):
-        sweep(stack, visits, 7, torch.tensor([3, 3]), torch.zeros(2, dtype=torch.int64, device="cuda:1"))
+        sweep.sweep(stack, visits, 7, torch.tensor([3, 3]), torch.zeros(2, dtype=torch.int64, device="cuda:1"))
     arguments = (*(tensor.data_ptr() for tensor in (*stack[1:], visits.table)), 7)
     return checks, launches[-1], side.cuda_stream, arguments, gpu.contexts
 
@@ -78,14 +80,14 @@ def test_cupy():
 
 
 def on_a_v100_without_a_c_compiler(gpu, _launches):
-    def warning(kernels):
+    def warning(operation):
         with warnings.catch_warnings(record=True, action="always") as caught:
-            assert backend.choose(kernels, gpu.device, torch.float32).backend == "torch"
+            assert backend.choose(operation, gpu.device, torch.float32).backend == "torch"
         return str(caught[-1].message)
 
-    without_compiler = warning(trials.predict.KERNELS)
+    without_compiler = warning(predict.OPERATION)
     gpu.card = cards.T4._replace(name="V100", minor=0)
-    return without_compiler, warning(trials.sweep.KERNELS)
+    return without_compiler, warning(sweep.OPERATION)
 
 
 @needs_cupy

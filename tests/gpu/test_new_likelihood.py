@@ -8,7 +8,7 @@ import torch
 from aebgpu.kernels.cuda import runtime
 from aebgpu.kernels.stack import LikelihoodKind, Shape
 from aebgpu.ops.pbp import likelihoods, minibatch, sweep
-from tests.networks import assert_same_state, check_predictions, problem
+from tests.networks import assert_same_state, batches, check_predictions, problem
 
 triton = pytest.importorskip("triton")
 tl = triton.language
@@ -49,7 +49,7 @@ def swept(operation, shape, **options):
 
 def stepped(operation, shape, **options):
     stack, visits = problem(shape, COUNTS, **options)
-    operation(stack, visits, 0, torch.tensor([[0, count] for count in COUNTS]), None)
+    operation(stack, visits, 0, batches([[0, count] for count in COUNTS]), None)
     return stack
 
 

@@ -16,7 +16,8 @@ from triton.runtime.jit import KernelInterface
 from aebgpu import PBPRegressor, cli, linalg, nn, ops
 from aebgpu.kernels.cuda import runtime
 from aebgpu.kernels.stack import GAUSSIAN, Shape
-from aebgpu.ops import backend, cost, selfcheck, trials
+from aebgpu.ops import backend, cost, devices, selfcheck
+from aebgpu.ops.catalogue import OPERATIONS
 from tests.emulation import cards, tensors
 
 pytestmark = pytest.mark.filterwarnings("error:aebgpu")
@@ -96,19 +97,20 @@ def test_auto_trains_on_the_cpu_after_one_warning_and_cuda_names_the_cure(machin
 
 
 def test_every_operation_with_a_gpu_kernel_has_a_trial():
-    tables = [getattr(resolve_name(each.name), "KERNELS", {}) for each in walk_packages(ops.__path__, "aebgpu.ops.")]
-    tried = {trials.operation_with(table).name for table in tables if {"cuda", "triton"} & table.keys()}
-    assert tried == {operation.name for operation in trials.OPERATIONS}
+    modules = [resolve_name(each.name) for each in walk_packages(ops.__path__, "aebgpu.ops.")]
+    found = [module.OPERATION for module in modules if hasattr(module, "OPERATION")]
+    assert (
+        {each.name for each in found if each.trial}
+        == {each.name for each in found}
+        == {each.name for each in OPERATIONS}
+    )
 
 
 def verdicts(operation, device):
-    backend_name = operation.gpu_backend
-    return [
-        selfcheck.verdict(operation.kernels, backend_name, device, each) for each in operation.kernels[backend_name]
-    ]
+    return [selfcheck.verdict(operation, device, each) for each in operation.kernels[operation.gpu_backend]]
 
 
-@pytest.mark.parametrize("operation", trials.OPERATIONS, ids=lambda operation: operation.name)
+@pytest.mark.parametrize("operation", OPERATIONS, ids=lambda operation: operation.name)
 def test_sound_kernels_pass_with_room_to_spare(gpu, operation):
     for verdict in verdicts(operation, gpu):
         assert verdict.failure is None
@@ -116,7 +118,7 @@ def test_sound_kernels_pass_with_room_to_spare(gpu, operation):
 
 
 @pytest.mark.usefixtures("poisoned_memory")
-@pytest.mark.parametrize("operation", trials.OPERATIONS, ids=lambda operation: operation.name)
+@pytest.mark.parametrize("operation", OPERATIONS, ids=lambda operation: operation.name)
 def test_kernels_that_do_nothing_fail(machine, monkeypatch, operation):
     monkeypatch.setattr(machine, "_launch", lambda *_: None)
     for verdict in verdicts(operation, machine.device):
@@ -125,22 +127,22 @@ def test_kernels_that_do_nothing_fail(machine, monkeypatch, operation):
 
 def test_each_kernel_is_checked_once_a_device_and_only_if_it_is_needed(machine):
     prediction = [cost.Work(Shape((3, 4, 1), GAUSSIAN), 1, 1)]
-    backend.resolve_device("cuda:1", work=prediction)
+    devices.resolve_device("cuda:1", work=prediction)
     first = machine.launches.copy()
     assert "sweep" not in first
     assert machine.contexts == {1}
-    backend.resolve_device("cuda:1", work=prediction)
+    devices.resolve_device("cuda:1", work=prediction)
     assert machine.launches == first
-    backend.resolve_device("cuda:0", work=prediction)
+    devices.resolve_device("cuda:0", work=prediction)
     assert machine.launches == first + first
 
 
 def test_a_full_gpu_is_not_taken_for_a_broken_one(machine):
     machine.limit_memory(0)
     with pytest.raises(torch.OutOfMemoryError):
-        backend.resolve_device("cuda")
+        devices.resolve_device("cuda")
     machine.limit_memory(2**30)
-    assert backend.choose(trials.FOR_TRAINING[0].kernels, machine.device, torch.float32).backend == "cuda"
+    assert backend.choose(devices.FOR_TRAINING[0], machine.device, torch.float32).backend == "cuda"
 
 
 def test_the_layers_and_linalg_fall_back_to_their_definitions(machine, monkeypatch):
@@ -154,7 +156,7 @@ def test_the_layers_and_linalg_fall_back_to_their_definitions(machine, monkeypat
     layer = nn.LinearReLU(4, 3)
     x = torch.randn(4, 4)
     calls = {
-        "moment layers": lambda x: copy.deepcopy(layer).to(x.device)(x).mean,
+        "linear layers": lambda x: copy.deepcopy(layer).to(x.device)(x).mean,
         "eigh": lambda x: linalg.eigh(x @ x.T).eigenvalues,
         "kron_penalty": lambda x: linalg.kron_penalty([x], [x @ x.T], [x.T @ x]),
     }
@@ -199,7 +201,7 @@ def test_info_reports_the_card_and_every_check(machine, capsys):
     report = capsys.readouterr().out
     assert "GPU 0: H100, compute capability 9.0" in report
     assert re.search(r"triton \d", report)
-    for operation in trials.OPERATIONS:
+    for operation in OPERATIONS:
         assert re.search(f"^{operation.name} +{operation.gpu_backend} .*passed", report, re.MULTILINE)
 
 

@@ -4,26 +4,29 @@ import pytest
 import torch
 
 from aebgpu import nn
+from aebgpu.kernels.cuda import jacobi
 from aebgpu.kernels.stack import HETEROSCEDASTIC, SOFTMAX, Shape
 from aebgpu.ops import trials
+from aebgpu.ops.catalogue import OPERATIONS
 from aebgpu.ops.pbp.encode import encode
 from aebgpu.ops.pbp.minibatch import minibatch
 from aebgpu.ops.pbp.predict import predict
 from aebgpu.pbp.records import map_tensors
 from tests.emulation import cards
-from tests.networks import problem
+from tests.networks import batches, problem
 from tests.ops import test_encode
 from tests.tritonaot import compile_launches
 
-EACH_CARD = pytest.mark.parametrize("card", cards.CARDS, ids=lambda card: card.name)
 YEAR = Shape((90, 100, 2), HETEROSCEDASTIC)
+DEFAULT = Shape((250, 47, 47, 2), HETEROSCEDASTIC)
 LETTERS = Shape((16, 127, 63, 26), SOFTMAX)
 
 
 @pytest.fixture
-def compile_for(pretend_gpu):
+def compile_for(pretend_gpu, monkeypatch):
     """`compile_for(card, call)` gives the kernels that `call()` would launch there, once they are known to fit."""
     pretend_gpu.use_real_kernels()
+    monkeypatch.setattr(jacobi, "invert", lambda *_, **__: None)  # it is not Triton's
 
     def compile_kernels(card, call):
         pretend_gpu.card = card
@@ -37,7 +40,7 @@ def compile_for(pretend_gpu):
 def step_and_predict(shape, combine=None):
     def call():
         stack, visits = problem(shape, [1], "cuda")
-        minibatch(stack, visits, 0, torch.tensor([[0, 1]]), combine)
+        minibatch(stack, visits, 0, batches([[0, 1]]), combine)
         predict(stack, visits)
 
     return call
@@ -47,32 +50,36 @@ def spilling(kernels, most_bytes):
     return {kernel.name: kernel.spilled for kernel in kernels if kernel.spilled > most_bytes}
 
 
-@EACH_CARD
+@cards.EACH_CARD
 def test_one_hidden_layer(compile_for, card):
     kernels = compile_for(card, step_and_predict(YEAR, combine=lambda _sums: None))
-    assert len({kernel.name for kernel in kernels}) == 7
+    assert len({kernel.name for kernel in kernels}) == 10
     assert not spilling(kernels, 128 if card is cards.T4 else 32)
 
 
-@EACH_CARD
+@cards.EACH_CARD
+@pytest.mark.exhaustive
 def test_two_hidden_layers_and_many_classes(compile_for, card):
-    assert not spilling(compile_for(card, step_and_predict(LETTERS)), 704 if card is cards.T4 else 400)
+    assert not spilling(compile_for(card, step_and_predict(LETTERS)), 128 if card is cards.T4 else 32)
 
 
-def test_depth_adds_no_code(compile_for):
-    """The time to compile grows faster than the code."""
-    deep = Shape((16, 127, *range(63, 18, -3), 26), SOFTMAX)
-    shallow_kernels, deep_kernels = (compile_for(cards.H100, step_and_predict(shape)) for shape in (LETTERS, deep))
-    for shallow, kernel in zip(shallow_kernels, deep_kernels, strict=True):
-        assert len(kernel.ptx) < 1.5 * len(shallow.ptx), kernel.name
+@cards.EACH_CARD
+def test_networks_of_any_width_and_depth_share_their_kernels(compile_for, card):
+    """They are also those of the self-checks."""
+    sizes = [(1, 1, 1, 2), (15, 47, 47, 2), (16, 63, 63, 63, 2), (5000, 64, *range(63, 18, -3), 4), (31, 47, 2)]
+    shapes = [DEFAULT, trials.DEEP, trials.SHALLOW, *(Shape(each, HETEROSCEDASTIC) for each in sizes)]
+    kernels = compile_for(card, lambda: [step_and_predict(shape)() for shape in shapes])
+    assert len(kernels) == len({kernel.name for kernel in kernels}) == 10
+    assert not spilling(kernels, 128 if card is cards.T4 else 32)
 
 
+@pytest.mark.exhaustive
 def test_wide_layers_share_their_kernels_too(compile_for):
     kernels = compile_for(cards.T4, step_and_predict(Shape((40, 250, 256, 130, 200, 1000), SOFTMAX)))
-    assert sum(kernel.name == "_observe" for kernel in kernels) == 7
+    assert sum(kernel.name == "_observe" for kernel in kernels) == 5
 
 
-@EACH_CARD
+@cards.EACH_CARD
 def test_tables_share_their_encoding_kernels(compile_for, card):
     def call():
         for rows, features, dtype in [(1, 1, torch.float32), (64, 16, torch.float32), (50, 90, torch.float64)]:
@@ -84,7 +91,8 @@ def test_tables_share_their_encoding_kernels(compile_for, card):
     assert not spilling(kernels, 32)
 
 
-@EACH_CARD
+@cards.EACH_CARD
+@pytest.mark.exhaustive
 def test_a_large_layer_on_tensor_cores(compile_for, card):
     """Its means and variances end up in different layouts, which has aborted the compiler for sm_120."""
 
@@ -97,12 +105,12 @@ def test_a_large_layer_on_tensor_cores(compile_for, card):
     assert not spilling(compile_for(card, call), 896 if card is cards.T4 else 256)
 
 
-@EACH_CARD
+@cards.EACH_CARD
 def test_the_other_operations(compile_for, card):
     """Without float64 tensor cores, the penalty spills."""
 
     def call():
-        for operation in trials.OPERATIONS:
+        for operation in OPERATIONS:
             if operation.gpu_backend == "triton" and operation.name not in ("minibatch", "predict", "encode"):
                 operation.trial(torch.device("cuda"), torch.float32)
 

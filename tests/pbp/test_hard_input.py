@@ -165,7 +165,7 @@ def test_an_interruption_leaves_the_model(problem, monkeypatch, method):
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(cohort, "minibatch", interrupt)  # after the sweep has changed the weights
+    monkeypatch.setattr(cohort.Cohort, "end", interrupt)  # after the rows have changed the weights
     with pytest.raises(KeyboardInterrupt):
         getattr(model, method)(X * 2, y)
     np.testing.assert_array_equal(model.predict(X, return_std=True), expected)

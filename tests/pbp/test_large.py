@@ -13,25 +13,9 @@ from hypothesis import strategies as st
 from sklearn.base import clone
 
 from aebgpu import PBPClassifier, PBPRegressor, fit_many, load
-from aebgpu.kernels.stack import GAUSSIAN, Shape
 from aebgpu.pbp.inputs import arrays
 from aebgpu.pbp.training import cohort, feed, finishing
 from aebgpu.pbp.training.folds import deal
-from aebgpu.pbp.training.schedule import step_bounds
-
-
-@given(
-    batch_size=st.sampled_from([1, 2, 100, 10**6, None]),
-    width=st.integers(1, 3000),
-    absorbed=st.integers(0, 10**7),
-    count=st.integers(0, 50_000),
-    sweeping=st.booleans(),
-)
-def test_steps_cover_the_rows_once(batch_size, width, absorbed, count, sweeping):
-    bounds = step_bounds(Shape((20, width, 1), GAUSSIAN), 1.0, batch_size, absorbed, count, sweeping)
-    assert bounds[0] >= 0
-    assert bounds[-1] == count
-    assert ((np.diff(bounds) > 0) & (np.diff(bounds) <= (batch_size or 4096))).all()
 
 
 @given(cards=st.integers(0, 500), hands=st.integers(1, 40), seed=st.integers(0, 2**31))
@@ -55,7 +39,7 @@ def test_no_batch_size_diverges(make, sizes, batch_size):
 
 def test_growing_batches_match_the_exact_sweep(problem, scores, monkeypatch):
     X, y = problem(30_000)
-    model = PBPRegressor(50, n_estimators=2, n_epochs=10, ramps=False, head=False, random_state=0)
+    model = PBPRegressor(50, n_estimators=2, n_epochs=10, batch_size=4096, ramps=False, head=False, random_state=0)
     batched, exact = scores(model.fit(X, y)), scores(model.set_params(batch_size=1).fit(X, y))
     assert batched != exact
     assert batched[0] == pytest.approx(exact[0], rel=0.02)
@@ -98,7 +82,7 @@ def test_a_fit_releases_its_workspaces_and_a_stream_keeps_them(problem, releases
 
 
 @pytest.mark.parametrize("fit", [lambda model, data: model.fit(*data), fit_many], ids=["fit", "fit_many"])
-@pytest.mark.parametrize("place", [(feed.Feed, "_load"), (cohort, "minibatch")], ids=["first chunk", "step"])
+@pytest.mark.parametrize("place", [(feed.Feed, "_load"), (cohort.Cohort, "absorb")], ids=["first chunk", "step"])
 def test_too_little_memory_names_the_cures(problem, small_chunks, monkeypatch, releases, fit, place):
     def full(*_):
         raise torch.OutOfMemoryError

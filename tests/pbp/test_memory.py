@@ -11,7 +11,7 @@ import pytest
 import torch
 from scipy import sparse
 
-from aebgpu import PBPClassifier, PBPRegressor, fit_many
+from aebgpu import PBPClassifier, PBPRegressor, fit_many, memory
 from aebgpu.pbp.inputs.arrays import CPU
 from aebgpu.pbp.training import cohort
 from bench.memory import peak_megabytes
@@ -91,6 +91,31 @@ def test_a_model_too_large_for_memory_is_refused_before_it_is_made(problem, monk
 
 
 def test_the_allocators_own_failure_names_the_cures(problem, monkeypatch):
-    monkeypatch.setattr(cohort, "minibatch", lambda *_: torch.empty(2**50))
+    monkeypatch.setattr(cohort.Cohort, "absorb", lambda *_: torch.empty(2**50))
     with pytest.raises(MemoryError, match=r"too little memory.*lower n_estimators"):
         PBPRegressor(**TINY).fit(*problem(20))
+
+
+@pytest.mark.parametrize(
+    ("membership", "folder", "limit", "use"),
+    [
+        ("0::/", "", "memory.max", "anon"),
+        ("0::/jobs/7/step", "jobs/7", "memory.max", "anon"),
+        ("4:memory:/docker/abc\n1:cpu:/docker/abc", "memory", "memory.limit_in_bytes", "total_rss"),
+    ],
+    ids=["container", "batch job", "container under version 1"],
+)
+def test_a_containers_limit_is_heeded(problem, monkeypatch, tmp_path, membership, folder, limit, use):
+    """The page cache does not count, since it is given back."""
+    unlimited = tmp_path / "jobs/7/step"
+    unlimited.mkdir(parents=True)
+    (tmp_path / "memory").mkdir()
+    for place, value in ((unlimited, "max"), (tmp_path / folder, "3000000000")):
+        (place / limit).write_text(f"{value}\n")
+        (place / "memory.stat").write_text(f"file 900000000\n{use} 2000000000\n")
+    (tmp_path / "cgroup").write_text(f"{membership}\n")
+    monkeypatch.setattr(memory, "_MEMBERSHIPS", tmp_path / "cgroup")
+    monkeypatch.setattr(memory, "_CGROUPS", tmp_path)
+    assert memory.total_bytes() == 3e9
+    with pytest.raises(MemoryError, match=r"cpu has 1.0 GB free"):
+        PBPRegressor((2000, 2000), n_estimators=8, device="cpu").fit(*problem(20))

@@ -147,15 +147,15 @@ def interrupted(problem, tmp_path, monkeypatch):
     def start(data=None, make=PBPRegressor, **options):
         data = data or problem(400)
         model = make(checkpoint=tmp_path / "checkpoint", checkpoint_every=4, **{"n_epochs": 16} | options)
-        minibatch = cohort.minibatch
+        end = cohort.Cohort.end
 
-        def stop(stack, visits, turn, *rest):
-            if turn == 9:
+        def stop(self, epoch):
+            if epoch == 9:
                 raise KeyboardInterrupt
-            minibatch(stack, visits, turn, *rest)
+            end(self, epoch)
 
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
-            patch.setattr(cohort, "minibatch", stop)
+            patch.setattr(cohort.Cohort, "end", stop)
             model.fit(*data)
         return model, *data
 

@@ -26,8 +26,11 @@ torch.distributed.init_process_group("gloo", init_method=(folder / "store").as_u
 
 # One step on two shards is the step on all the rows.
 (whole, visits), (shared, _) = (networks.problem(networks.ODD_SHAPES[2], [50]) for _ in range(2))
-minibatch(whole, visits, 0, torch.tensor([[0, 50]]))
-minibatch(shared, Visits(visits.rows), 0, torch.tensor([[37, 50] if rank else [0, 37]]), torch.distributed.all_reduce)
+batches = networks.batches([[0, 50]])
+minibatch(whole, visits, 0, batches)
+own = visits.rows[0]._replace(seed=-1, first=visits.rows[0].first + 37 * rank, count=13 if rank else 37)
+own_batches = networks.batches([[0, own.count]])
+minibatch(shared, Visits([own._replace(first=own.first % len(own.x))]), 0, own_batches, torch.distributed.all_reduce)
 torch.testing.assert_close(shared[1:], whole[1:], rtol=1e-4, atol=1e-6)
 
 rows, shard = np.load(folder / "rows.npz"), slice(3000, None) if rank else slice(3000)

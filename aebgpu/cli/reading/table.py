@@ -7,11 +7,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import psutil
-
+from aebgpu import memory
 from aebgpu.cli.messages import listed, quoted
 
-_MEMORY = psutil.virtual_memory().total
+_MEMORY = memory.total_bytes()
 MAXIMA = {"bytes": _MEMORY // 2, "values": _MEMORY // 16, "columns": 100_000, "characters a line": 2**24}
 
 

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from aebgpu.kernels.activation import Activation
-from aebgpu.ops import activations
-from aebgpu.ops.backend import Backend
+from aebgpu.ops import activations, trials
 from aebgpu.ops.layers.layer_support import chosen_backend, is_exporting, kernels, refuse_double_backward, register
+from aebgpu.ops.operation import Backend, Operation
 
 RELU = Activation("relu")
 _BLOCK = 2**15  # elements for each thread
@@ -55,14 +55,18 @@ def _in_blocks(x: list[Tensor], deltas: list[Tensor], out: list[Tensor], activat
 
 
 def _forward(mean: Tensor, var: Tensor, name: str, leak: float) -> tuple[Tensor, Tensor]:
-    return apply([mean.contiguous(), var.contiguous()], [], Activation(name, leak), chosen_backend(mean, mean))
+    return apply(
+        [mean.contiguous(), var.contiguous()], [], Activation(name, leak), chosen_backend(OPERATION, mean, mean)
+    )
 
 
 def _backward(
     mean: Tensor, var: Tensor, d_mean: Tensor, d_var: Tensor, name: str, leak: float
 ) -> tuple[Tensor, Tensor]:
     deltas = [d_mean.contiguous(), d_var.contiguous()]
-    return apply([mean.contiguous(), var.contiguous()], deltas, Activation(name, leak), chosen_backend(mean, mean))
+    return apply(
+        [mean.contiguous(), var.contiguous()], deltas, Activation(name, leak), chosen_backend(OPERATION, mean, mean)
+    )
 
 
 def _shapes(mean: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
@@ -84,3 +88,16 @@ class _Activate(torch.autograd.Function):
     def backward(ctx: Any, d_mean: Tensor, d_var: Tensor) -> tuple[Tensor | None, ...]:
         refuse_double_backward()
         return *backward_op(*ctx.saved_tensors, d_mean, d_var, *ctx.activation), None
+
+
+def _trial(device: torch.device, dtype: torch.dtype) -> list[Tensor]:
+    numbers = trials.Numbers(device, dtype)
+    leaves = [
+        numbers.normal(9, 17).requires_grad_(),
+        (numbers.positive(9, 17) ** 4).requires_grad_(),
+    ]  # narrow and wide
+    outputs = activate(leaves[0], leaves[1], Activation("gelu"))
+    return [*outputs, *torch.autograd.grad(outputs, leaves, tuple(numbers.normal(2, 9, 17)))]
+
+
+OPERATION = Operation("activations", {"triton": (torch.float32,), "numba": (torch.float32,)}, _trial)

@@ -10,13 +10,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, distributed
 
-from aebgpu.kernels.adf_step import AGREEMENT, Noise, Posterior, Rows
-from aebgpu.ops import backend
+from aebgpu.kernels.adf_step import AGREEMENT, COUNTERS, Noise, Posterior, Rows
+from aebgpu.ops import backend, moments, trials
 from aebgpu.ops.layers.layer_support import kernels
 from aebgpu.ops.layers.products import kernel_products, torch_products
+from aebgpu.ops.operation import Backend, Operation
 from aebgpu.ops.pbp import adf
-
-KERNELS: backend.Kernels = {"triton": (torch.float32,), "numba": (torch.float32,)}
 
 
 class Layer(NamedTuple):
@@ -55,7 +54,7 @@ def step(batch: Batch, tally: Tensor) -> None:
     return torch.autograd.graph.increment_version([*written, *(batch.noise[:2] if batch.noise else ())])
 
 
-def _backend_for(batch: Batch) -> backend.Backend:
+def _backend_for(batch: Batch) -> Backend:
     """The kernels serve several rows, in one process, of layers in which each row meets each weight once."""
     like = batch.last.d_mean
     if batch.group is not None or like.ndim != 2 or like.shape[0] < 2:
@@ -70,7 +69,7 @@ def _backend_for(batch: Batch) -> backend.Backend:
     dtype = like.dtype
     place = like.get_device()
     if all(t is None or (t.dtype is dtype and t.get_device() == place and t.is_contiguous()) for t in tensors):
-        return backend.choose(KERNELS, like.device, dtype).backend
+        return backend.choose(OPERATION, like.device, dtype).backend
     return "torch"
 
 
@@ -174,3 +173,22 @@ def _total(tensors: list[Tensor], group: "distributed.ProcessGroup | None") -> l
     stacked = torch.stack(tensors)
     distributed.all_reduce(stacked, group=group)
     return list(stacked.unbind())
+
+
+def _trial(device: torch.device, dtype: torch.dtype) -> list[Tensor]:
+    numbers = trials.Numbers(device, dtype)
+    mean = numbers.normal(9, 20)
+    var = numbers.positive(9, 20)
+    weight, log_var = numbers.normal(2, 17, 20) / 8
+    d_mean, d_var = numbers.normal(2, 9, 17) / 8
+    by_mean, by_var = moments.linear_weight_backward(mean, var, weight, d_mean, d_var)
+    posterior = Posterior(weight, log_var, by_mean, by_var * log_var.exp())
+    rows = Rows(mean, var, numbers.positive(9, 17), d_mean, d_var)
+    layer = Layer([posterior], rows, torch.nn.functional.linear, expanded_squares)
+    noise = Noise(6 + numbers.positive(1), numbers.normal(1), numbers.positive(1), 9)
+    batch = Batch([layer], rows, mean.new_full((9,), -1), noise, None, None)
+    tally = mean.new_zeros(COUNTERS, dtype=torch.int64)
+    return trials.changes((weight, log_var, *noise[:2]), lambda: step(batch, tally))
+
+
+OPERATION = Operation("ADF step", {"triton": (torch.float32,), "numba": (torch.float32,)}, _trial)

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from aebgpu.ops import backend
-
-KERNELS: backend.Kernels = {"triton": (torch.float32,), "numba": (torch.float32,)}
+from aebgpu.ops.operation import Backend, Operation
 
 
 def register(name: str, run: Callable, shapes: Callable) -> Callable:
@@ -28,13 +27,13 @@ def register(name: str, run: Callable, shapes: Callable) -> Callable:
     return call
 
 
-def chosen_backend(first: Tensor, second: Tensor) -> backend.Backend:
+def chosen_backend(operation: Operation, first: Tensor, second: Tensor) -> Backend:
     """The kernels take no empty operand."""
-    return backend.choose(KERNELS, first.device, first.dtype).backend if first.numel() and second.numel() else "torch"
+    return backend.choose(operation, first.device, first.dtype).backend if first.numel() and second.numel() else "torch"
 
 
 @functools.cache
-def kernels(chosen: backend.Backend, name: str) -> ModuleType:
+def kernels(chosen: Backend, name: str) -> ModuleType:
     """A module of the chosen backend's folder. Importing it, with Numba or Triton, waits until it is needed."""
     return importlib.import_module(f"aebgpu.kernels.{'cpu' if chosen == 'numba' else chosen}.{name}")
 

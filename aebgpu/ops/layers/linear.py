@@ -6,12 +6,13 @@ import torch
 from torch import Tensor
 
 from aebgpu.kernels.activation import Activation
-from aebgpu.ops import moments
+from aebgpu.ops import moments, trials
 from aebgpu.ops.activations import OUTLINES
 from aebgpu.ops.layers import activation as activating
 from aebgpu.ops.layers import tape
 from aebgpu.ops.layers.layer_support import chosen_backend, is_exporting, kernels, refuse_double_backward, register
 from aebgpu.ops.layers.products import autocast_dtype, kernel_products, torch_products
+from aebgpu.ops.operation import Operation
 
 _NO_ACTIVATION = Activation("")  # an operator's arguments are plain
 
@@ -58,7 +59,7 @@ def _forward(
     """The output's mean and variance, and then those before the activation, which are empty without `keep`."""
     activation = Activation(name, leak) if name else None
     operands = _contiguous(mean, var, weight, log_var, bias, bias_log_var)
-    chosen = chosen_backend(mean, weight)
+    chosen = chosen_backend(OPERATION, mean, weight)
     if chosen == "triton":
         options = {"activation": activation, "outline": OUTLINES.get(name), "products": kernel_products(autocast)}
         return kernels(chosen, "linear_forward").forward(*operands, keep=keep, **options)
@@ -84,7 +85,7 @@ def _backward(
     deltas = [d_mean.contiguous(), d_var.contiguous()]
     before = _contiguous(before_mean, before_var)
     operands = _contiguous(mean, var, weight, log_var, bias_log_var)
-    chosen = chosen_backend(mean, weight)
+    chosen = chosen_backend(OPERATION, mean, weight)
     if chosen == "triton":
         options = {"activation": activation, "outline": OUTLINES.get(name), "products": kernel_products(autocast)}
         kernel = kernels(chosen, "linear_backward").backward
@@ -172,3 +173,16 @@ class _Linear(torch.autograd.Function):
             d_mean, d_var, before_mean, before_var, mean, var, *weights, *activation, *wanted, autocast
         )
         return *_unstack(d_input), *_unstack(d_weight), *_unstack(d_bias), None, None, None, None
+
+
+def _trial(device: torch.device, dtype: torch.dtype) -> list[Tensor]:
+    numbers = trials.Numbers(device, dtype)
+    inputs = numbers.normal(9, 20), numbers.positive(9, 20)
+    weights = numbers.normal(17, 20), numbers.normal(17, 20), numbers.normal(17), numbers.normal(17)
+    mean, var, weight, log_var, bias, bias_log_var = leaves = [each.requires_grad_() for each in (*inputs, *weights)]
+    hidden_mean, hidden_var = linear(mean, var, weight, log_var, bias, bias_log_var, activating.RELU)
+    outputs = activating.activate(hidden_mean / 4, hidden_var / 64, Activation("gelu"))  # narrow and wide
+    return [*outputs, *torch.autograd.grad(outputs, leaves, tuple(numbers.normal(2, 9, 17)))]
+
+
+OPERATION = Operation("linear layers", {"triton": (torch.float32,), "numba": (torch.float32,)}, _trial)

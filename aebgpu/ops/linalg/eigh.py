@@ -11,9 +11,8 @@ import torch
 from torch import Tensor
 
 from aebgpu.kernels.cuda import cusolver, jacobi
-from aebgpu.ops import backend, cost
-
-KERNELS: backend.Kernels = {"cuda": (torch.float32, torch.float64)}
+from aebgpu.ops import backend, cost, trials
+from aebgpu.ops.operation import Operation
 
 _TORCH_BATCHES = torch.__version__ >= "2.12"  # compared as versions; older ones loop over the matrices
 _LIBRARY_BATCH = 16_384  # cuSOLVER refuses batches of about twice this
@@ -24,6 +23,7 @@ Result = TypeVar("Result")
 def eigh(stacks: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:
     """For each (batch, n, n) stack, ascending eigenvalues and eigenvectors in columns. One device and one dtype."""
     return route(
+        OPERATION,
         stacks,
         kernel=lambda small: jacobi.eigh([stacks[index] for index in small]),
         library=lambda same_size: library_eigh([stacks[index] for index in same_size]),
@@ -31,20 +31,23 @@ def eigh(stacks: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:
 
 
 def route(
-    stacks: Sequence[Tensor], kernel: Callable[[list[int]], list[Result]], library: Callable[[list[int]], list[Result]]
+    operation: Operation,
+    stacks: Sequence[Tensor],
+    kernel: Callable[[list[int]], list[Result]],
+    library: Callable[[list[int]], list[Result]],
 ) -> list[Result]:
     """One result a stack. The indices of all that the kernel serves go to it at once, and the rest size by size."""
     groups: dict[int | None, list[int]] = {}
     for index, stack in enumerate(stacks):
-        groups.setdefault(None if uses_kernel(stack) else stack.shape[-1], []).append(index)
+        groups.setdefault(None if uses_kernel(operation, stack) else stack.shape[-1], []).append(index)
     results: dict[int, Result] = {}
     for size, indices in groups.items():
         results.update(zip(indices, (kernel if size is None else library)(indices), strict=True))
     return [results[index] for index in range(len(stacks))]
 
 
-def uses_kernel(stack: Tensor) -> bool:
-    chosen = backend.choose(KERNELS, stack.device, stack.dtype).backend == "cuda"
+def uses_kernel(operation: Operation, stack: Tensor) -> bool:
+    chosen = backend.choose(operation, stack.device, stack.dtype).backend == "cuda"
     fits = chosen and stack.numel() > 0 and jacobi.fits(stack.shape[-1], stack.dtype, stack.device)
     return fits and not _is_quicker_on_host(stack)
 
@@ -84,3 +87,11 @@ def _solve(stack: Tensor) -> tuple[Tensor, Tensor]:
             return torch.full_like(stack[:, 0], torch.nan), torch.full_like(stack, torch.nan)
         values, vectors = zip(*map(_solve, stack.chunk(2)), strict=True)  # find those that failed
         return torch.cat(values), torch.cat(vectors)
+
+
+def _trial(device: torch.device, dtype: torch.dtype) -> list[Tensor]:
+    [(values, vectors)] = eigh([trials.Numbers(device, dtype).symmetric(2, 7)])
+    return [values, vectors.abs()]  # an eigenvector's sign is arbitrary
+
+
+OPERATION = Operation("eigh", {"cuda": (torch.float32, torch.float64)}, _trial)

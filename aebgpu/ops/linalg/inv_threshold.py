@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 
 from aebgpu.kernels.cuda import jacobi
+from aebgpu.ops import trials
 from aebgpu.ops.linalg.eigh import eigh, library_eigh, route
 from aebgpu.ops.linalg.lowrank import LowRank
+from aebgpu.ops.operation import Operation
 
 Bounds = tuple[float, float]
 
@@ -39,7 +41,7 @@ def inv_threshold(stacks: Sequence[Tensor], scales: Sequence[float], bounds: Bou
             results.append((product + product.mT) / 2)
         return results
 
-    return route(stacks, kernel, library)
+    return route(OPERATION, stacks, kernel, library)
 
 
 def inv_threshold_of_gram(factors: Sequence[Tensor], scales: Sequence[float], bounds: Bounds) -> list[LowRank]:
@@ -67,3 +69,10 @@ def cholesky(stack: Tensor) -> Tensor:
 def _clipped_inverse(values: Tensor, scale: float, bounds: Bounds) -> Tensor:
     """An eigenvalue at or below zero, of either sign of zero, goes to the upper bound."""
     return (scale / values).masked_fill(values <= 0, torch.inf).clamp(*bounds)
+
+
+def _trial(device: torch.device, dtype: torch.dtype) -> list[Tensor]:
+    return inv_threshold([trials.Numbers(device, dtype).symmetric(2, 7)], [2.0], (0.5, 3.0))
+
+
+OPERATION = Operation("inv_threshold", {"cuda": (torch.float64,)}, _trial)

@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from aebgpu.ops import backend
+from aebgpu.ops import backend, trials
 from aebgpu.ops.layers.layer_support import kernels
 from aebgpu.ops.linalg.lowrank import LowRank, Precision, dense, parts, times
+from aebgpu.ops.operation import Backend, Operation
 
-KERNELS: backend.Kernels = {"triton": (torch.float32, torch.float64), "numba": (torch.float32, torch.float64)}
 _PLAIN = (Tensor, torch.nn.Parameter)  # a subclass may have no memory of its own
 
 
@@ -51,7 +51,7 @@ def _result_dtype(weights: Sequence[Tensor]) -> torch.dtype:
 
 
 def _value_and_gradient(
-    weights: Sequence[Tensor], rows: Sequence[Precision], columns: Sequence[Precision], chosen: backend.Backend,
+    weights: Sequence[Tensor], rows: Sequence[Precision], columns: Sequence[Precision], chosen: Backend,
     scale: float | None = None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """Only the CPU's kernel takes a `scale`."""
@@ -62,9 +62,9 @@ def _value_and_gradient(
     return kernel(layers) if scale is None else kernel(layers, scale)
 
 
-def _backend_for(weights: Sequence[Tensor], precisions: Sequence[Precision]) -> backend.Backend:
+def _backend_for(weights: Sequence[Tensor], precisions: Sequence[Precision]) -> Backend:
     first = weights[0]
-    chosen = backend.choose(KERNELS, first.device, first.dtype).backend
+    chosen = backend.choose(OPERATION, first.device, first.dtype).backend
     dtypes = {part.dtype for matrix in precisions for part in parts(matrix)}
     if any(weight.dtype != first.dtype for weight in weights):
         return "torch"
@@ -89,7 +89,7 @@ def _kernel_layer(weight: Tensor, row: Precision, column: Precision) -> tuple[bo
 class _KronPenalty(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, rows: Sequence[Precision], columns: Sequence[Precision], chosen: backend.Backend | None,
+        ctx: Any, rows: Sequence[Precision], columns: Sequence[Precision], chosen: Backend | None,
         scale: float | None, *weights: Tensor,
     ) -> Tensor:  # fmt: skip
         if chosen is None:  # compiling
@@ -136,3 +136,17 @@ def _run(weights: list[Tensor], rows: list[Tensor], columns: list[Tensor]) -> tu
 def _shapes(weights: list[Tensor], rows: list[Tensor], columns: list[Tensor]) -> tuple[Tensor, Tensor]:
     value = weights[0].new_empty((), dtype=_result_dtype(weights))
     return value, value.new_empty(sum(weight.numel() for weight in weights))
+
+
+def _trial(device: torch.device, dtype: torch.dtype) -> list[Tensor]:
+    numbers = trials.Numbers(device, dtype)
+    weights = [numbers.normal(3, 5).requires_grad_(), numbers.normal(2, 7).requires_grad_()]
+    rows = [numbers.symmetric(3).double(), numbers.symmetric(2).double()]
+    low_rank = LowRank(numbers.positive().double(), numbers.normal(2, 7).double(), numbers.normal(2).double())
+    value = kron_penalty(weights, rows, [numbers.symmetric(5).double(), low_rank])
+    return [value, *torch.autograd.grad(value, weights)]
+
+
+OPERATION = Operation(
+    "kron_penalty", {"triton": (torch.float32, torch.float64), "numba": (torch.float32, torch.float64)}, _trial
+)

@@ -4,11 +4,12 @@ import torch
 from torch import Tensor
 
 from aebgpu.kernels.constants import MAX_INPUT, MAX_RAW_VALUE
-from aebgpu.kernels.encoding import GAP, Encoding
-from aebgpu.ops import backend
+from aebgpu.kernels.encoding import GAP, NUMBER, SEGMENTS, Encoding
+from aebgpu.ops import backend, trials
+from aebgpu.ops.operation import Operation
+from aebgpu.ops.precision import product
 
 _DTYPES = torch.float32, torch.float64
-KERNELS: backend.Kernels = {"triton": _DTYPES, "numba": _DTYPES}
 
 
 def encode(x: Tensor, encoding: Encoding, too_large: Tensor | None = None) -> tuple[Tensor, Tensor]:
@@ -18,7 +19,7 @@ def encode(x: Tensor, encoding: Encoding, too_large: Tensor | None = None) -> tu
     """
     out = x.new_empty(len(x), encoding.width, dtype=torch.float32)
     too_large = x.new_zeros(1, dtype=torch.int32) if too_large is None else too_large
-    backend.implementation(KERNELS, definition, "encode", x)(x, encoding, out, too_large)
+    backend.implementation(OPERATION, definition, x)(x, encoding, out, too_large)
     return out, too_large
 
 
@@ -32,7 +33,7 @@ def encoded(x: Tensor, encoding: Encoding, dtype: torch.dtype = torch.float32) -
     z = standardised(x, encoding).to(dtype)
     plain = soft_clip(z, encoding.limit)
     if whitened := encoding.whitener.shape[0]:
-        decorrelated = plain[:, :whitened] @ encoding.whitener.to(dtype)
+        decorrelated = product(plain[:, :whitened], encoding.whitener.to(dtype))
         plain = torch.cat([soft_clip(decorrelated, encoding.limit[:whitened]), plain[:, whitened:]], 1)
     if not encoding.ranked:
         return plain
@@ -67,3 +68,25 @@ def _ranks_and_tents(z: Tensor, encoding: Encoding) -> tuple[Tensor, Tensor]:
     position = ramps.sum(-1).index_select(1, owner)
     tents = torch.minimum((position - left) * up, (right - position) * down).clamp(min=0)
     return ranks, tents
+
+
+def _trial(device: torch.device, dtype: torch.dtype) -> list[Tensor]:
+    numbers = trials.Numbers(device, dtype)
+    x = numbers.normal(7, 3)
+    x[0, 0] = torch.nan
+    encoding = Encoding(
+        source=torch.tensor([2, 0, 1, 0], device=device),
+        level=torch.tensor([NUMBER, NUMBER, NUMBER, GAP], dtype=torch.float64, device=device),
+        shift=numbers.normal(4).double(),
+        factor=numbers.normal(4).double(),
+        whitener=numbers.normal(3, 3).float(),
+        segments=numbers.normal(2, 3, SEGMENTS).float(),
+        least_rank=numbers.normal(2).float(),
+        tents=numbers.normal(4, 9).float(),
+        tent_ends=torch.tensor([4, 9], device=device),
+        limit=numbers.positive(4).float() + 0.5,
+    )
+    return [encode(x, encoding)[0]]
+
+
+OPERATION = Operation("encode", {"triton": _DTYPES, "numba": _DTYPES}, _trial)

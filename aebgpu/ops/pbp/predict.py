@@ -4,11 +4,10 @@ import torch
 from torch import Tensor
 
 from aebgpu.kernels.stack import Rows, Stack, Visits
-from aebgpu.ops import backend
+from aebgpu.ops import backend, trials
+from aebgpu.ops.operation import Operation
 from aebgpu.ops.pbp import network
 from aebgpu.ops.pbp.order import row_order
-
-KERNELS: backend.Kernels = {"triton": (torch.float32,), "numba": (torch.float32,)}
 
 
 def predict(stack: Stack, visits: Visits) -> Tensor:
@@ -18,7 +17,7 @@ def predict(stack: Stack, visits: Visits) -> Tensor:
     allocate = stack.mean.new_empty if min(counts) == max(counts) else stack.mean.new_zeros
     out = allocate(2, len(counts), max(counts), stack.shape.sizes[-1])
     if max(counts):
-        backend.implementation(KERNELS, definition, "predict", out)(stack, visits, out)
+        backend.implementation(OPERATION, definition, out)(stack, visits, out)
     return out
 
 
@@ -32,3 +31,14 @@ def definition(stack: Stack, visits: Visits, out: Tensor) -> None:
     for index, rows in enumerate(visits.rows):
         mean, var, _ = network.forward(stack.shape, stack.mean[index], stack.var[index], rows.x[row_order(rows, 0)])
         out[:, index, : rows.count] = torch.stack([mean, var])
+
+
+def _trial(device: torch.device, dtype: torch.dtype) -> list[Tensor]:
+    """Each shape has a kernel of its own."""
+    numbers = trials.Numbers(device, dtype)
+    return [
+        moment for shape in (trials.SHALLOW, trials.DEEP) for moment in predict(*trials.network(shape, 5, -1, numbers))
+    ]
+
+
+OPERATION = Operation("predict", {"triton": (torch.float32,), "numba": (torch.float32,)}, _trial)

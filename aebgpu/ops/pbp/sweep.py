@@ -4,11 +4,10 @@ import torch
 from torch import Tensor
 
 from aebgpu.kernels.stack import GAUSSIAN, Stack, Visits
-from aebgpu.ops import backend
+from aebgpu.ops import backend, trials
+from aebgpu.ops.operation import Operation
 from aebgpu.ops.pbp import adf, network
 from aebgpu.ops.pbp.order import row_order
-
-KERNELS: backend.Kernels = {"cuda": (torch.float32,), "numba": (torch.float32,)}
 
 
 def sweep(stack: Stack, visits: Visits, turn: int, stops: Tensor, skipped: Tensor) -> None:
@@ -17,7 +16,7 @@ def sweep(stack: Stack, visits: Visits, turn: int, stops: Tensor, skipped: Tenso
     `stops` is on the CPU; both are int64.
     """
     backend.require_rows_beside(stack.mean, visits)
-    backend.implementation(KERNELS, definition, "sweep", stack.mean)(stack, visits, turn, stops, skipped)
+    backend.implementation(OPERATION, definition, stack.mean)(stack, visits, turn, stops, skipped)
 
 
 def definition(stack: Stack, visits: Visits, turn: int, stops: Tensor, skipped: Tensor) -> None:
@@ -34,3 +33,12 @@ def definition(stack: Stack, visits: Visits, turn: int, stops: Tensor, skipped: 
                 a[:], b[:] = adf.absorb_precision(a, b, seen.out_var[0], error)
             else:
                 a[:], b[:] = adf.absorb_log_noise(a, b, seen.total_weight, seen.d_log_noise)
+
+
+def _trial(device: torch.device, dtype: torch.dtype) -> list[Tensor]:
+    stack, visits = trials.network(trials.DEEP, 3, 1, trials.Numbers(device, dtype))
+    skipped = torch.zeros(1, dtype=torch.int64, device=device)
+    return trials.changes(stack[1:], lambda: sweep(stack, visits, 0, torch.tensor([3]), skipped))
+
+
+OPERATION = Operation("sweep", {"cuda": (torch.float32,), "numba": (torch.float32,)}, _trial)

@@ -14,7 +14,7 @@ import torch
 from sklearn.base import BaseEstimator
 from sklearn.exceptions import NotFittedError
 
-from aebgpu.ops import backend
+from aebgpu.ops import devices
 from aebgpu.pbp import storage
 from aebgpu.pbp.checks import flag, seed_from, whole
 from aebgpu.pbp.estimators.functions import Functions
@@ -298,7 +298,7 @@ class PBPEstimator(BaseEstimator):
         fitted = self._fitted()
         source = fitted.columns.source(X)
         rows = source.shape[0]
-        model = fitted.to(backend.resolve_device(self.device, arrays.device_of(source), fitted.prediction_work(rows)))
+        model = fitted.to(devices.resolve_device(self.device, arrays.device_of(source), fitted.prediction_work(rows)))
         return model, functools.partial(model.predict, source), rows, Form.of(X, source)
 
     @staticmethod

@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from aebgpu.ops import backend
+from aebgpu.ops import devices
 from aebgpu.ops.pbp.predict import predict_all
+from aebgpu.ops.precision import product
 from aebgpu.pbp.checks import seed_from, whole
 from aebgpu.pbp.inputs import arrays
 from aebgpu.pbp.inputs.arrays import CPU, Form
@@ -59,7 +60,7 @@ class Functions:
         rows = X if len(shape) == 2 else (X if hasattr(X, "reshape") else np.asarray(X)).reshape(-1, *shape[-1:])
         source = self._model.columns.source(rows)
         work = self._model.prediction_work(source.shape[0])
-        model = self._model.to(backend.resolve_device(self._device, arrays.device_of(source), work))
+        model = self._model.to(devices.resolve_device(self._device, arrays.device_of(source), work))
         if model.device not in self._drawn:
             self._drawn[model.device] = self._draw(model)
 
@@ -92,5 +93,5 @@ class Functions:
         outputs = model.ensemble.pool(parts).doubting(ignorance)
         factors = sampler.factors(inputs, parts, outputs, ignorance, model.likelihood.located)
         by_factor = normals.split([factor.shape[-1] for factor in factors], 1)
-        own, doubt = ((factor @ each).permute(2, 1, 0) for factor, each in zip(factors, by_factor, strict=True))
+        own, doubt = (product(factor, each).permute(2, 1, 0) for factor, each in zip(factors, by_factor, strict=True))
         return model.likelihood.draws(outputs, own, doubt).movedim(0, 1)

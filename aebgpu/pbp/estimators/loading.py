@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from aebgpu.ops import backend
+from aebgpu.ops import devices
 from aebgpu.pbp import storage
 from aebgpu.pbp.estimators.base import PBPEstimator
 from aebgpu.pbp.modes import ordinary_tensors
@@ -40,7 +40,7 @@ def load(path: storage.FilePath, device: str | torch.device = "auto") -> Any:
     """
     model, description, _ = storage.read(path)
     if device != "auto":
-        model = model.to(backend.resolve_device(device, work=model.prediction_work(1)))
+        model = model.to(devices.resolve_device(device, work=model.prediction_work(1)))
     try:
         return PBPEstimator._restored(model, description, device)
     except (KeyError, TypeError, ValueError) as error:

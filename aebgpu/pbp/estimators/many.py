@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 import torch
 from sklearn.base import clone
 
-from aebgpu.ops import backend, cost
+from aebgpu.ops import devices
 from aebgpu.pbp.estimators.base import Call, PBPEstimator
 from aebgpu.pbp.modes import ordinary_tensors
-from aebgpu.pbp.training import fitting
+from aebgpu.pbp.training import fitting, recipe
 from aebgpu.pbp.training.feed import chunk_count
 from aebgpu.pbp.training.loop import Job
 from aebgpu.pbp.training.ranks import Ranks
@@ -90,9 +90,8 @@ def _shared_device(jobs: list[Job], requests: list[Any]) -> torch.device:
         return model.device
     networks = len(jobs) * model.ensemble.members
     rows = max(len(job.data) for job in jobs)
-    batch_size = settings.batch_size or "auto"
-    work = [cost.Work(view.shape, networks, rows, epochs, batch_size) for view in model.ensemble.views]
-    return backend.resolve_device("auto", work=work)
+    shapes = [view.shape for view in model.ensemble.views]
+    return devices.resolve_device("auto", work=recipe.work(settings, shapes, networks, rows, epochs))
 
 
 def _is_dataset(value: Any) -> bool:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from aebgpu.ops.precision import unrounded
 from aebgpu.pbp.networks.ensemble import Ensemble, Outputs, Parts
 from aebgpu.pbp.networks.view import View
 
@@ -64,11 +65,11 @@ class Sampler:
         """(outputs, rows, draws): half of the difference between networks with opposite draws of the weights."""
         total = inputs.new_zeros(())
         for (view, share), layers in zip(self._ensemble.voting, self._layers, strict=True):
-            values = inputs[:, : view.inputs].T.expand(2 * _WEIGHT_DRAWS, -1, -1)
-            for index, layer in enumerate(layers):
+            values = unrounded(inputs[:, : view.inputs]).T.expand(2 * _WEIGHT_DRAWS, -1, -1)
+            for index, layer in enumerate(map(unrounded, layers)):
                 values = torch.baddbmm(layer[..., -1:], layer[..., :-1], values.relu() if index else values)
             total = total + share * (values[:_WEIGHT_DRAWS] - values[_WEIGHT_DRAWS:])
-        return total.permute(1, 2, 0)
+        return total.permute(1, 2, 0).to(inputs.dtype)
 
 
 def _drawn_layers(view: View, generator: torch.Generator) -> list[Tensor]:

@@ -11,6 +11,7 @@ from torch import Tensor
 from aebgpu.kernels.caching import cached_property
 from aebgpu.kernels.stack import Stack
 from aebgpu.ops.pbp import network
+from aebgpu.ops.precision import unrounded
 from aebgpu.pbp.networks.head import Head
 from aebgpu.pbp.networks.view import View, base_noise
 
@@ -20,7 +21,8 @@ Run = Callable[[Stack, Tensor], Sequence[Tensor] | Tensor]
 
 def in_torch(stack: Stack, inputs: Tensor) -> Sequence[Tensor]:
     """Differentiable, and exportable."""
-    return network.forward(stack.shape, stack.mean, stack.var, inputs)[:2]
+    mean, var, _ = network.forward(stack.shape, *map(unrounded, (stack.mean, stack.var, inputs)))
+    return mean.to(inputs.dtype), var.to(inputs.dtype)
 
 
 class Outputs(NamedTuple):

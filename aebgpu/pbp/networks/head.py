@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from aebgpu.kernels.caching import cached_property
+from aebgpu.ops.precision import product
 from aebgpu.pbp.networks.view import Affine
 from aebgpu.pbp.records import ON_HOST
 
@@ -192,7 +193,9 @@ class Head:
     def __call__(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
         """The mean (rows, outputs), and a factor (rows, features) of the covariance between the rows."""
         features = self.features(inputs)
-        return _steady_product(features, self.matrix[:, : self.outputs]), features @ self.matrix[:, self.outputs :]
+        return _steady_product(features, self.matrix[:, : self.outputs]), product(
+            features, self.matrix[:, self.outputs :]
+        )
 
     def doubts(self, var: Tensor, difference: Tensor) -> tuple[Tensor, Tensor]:
         """For rows that are new to it: a variance of its own, and its signed disagreement with the views.

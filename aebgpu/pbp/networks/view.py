@@ -42,10 +42,8 @@ class View:
     """(members, 3, weights): the prior's EP factors, or none if the prior is not refined."""
     power: float
     """How strongly `column_var` follows the weights. Zero leaves it alone."""
-    coupling: float
-    """The largest eigenvalue of the inputs' covariance, over their mean: how many of them move as one."""
     absorbed: int
-    """How many rows a member remembers. With `coupling`, it sets the automatic batch size."""
+    """How many rows a member remembers. It sets the size of the batches."""
 
     @property
     def stack(self) -> Stack:

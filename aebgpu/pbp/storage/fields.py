@@ -35,7 +35,7 @@ _ENCODING = _same(
 )
 _SCALING = _same("variance", "group", "scale", "rows")
 _MOMENTS = _same("weight", "mean", "scatter", "low", "high")
-_VIEW = _same("mean", "var", "noise", "column_var", "later_var", "prior", "factors", "power", "coupling", "absorbed")
+_VIEW = _same("mean", "var", "noise", "column_var", "later_var", "prior", "factors", "power", "absorbed")
 _FEATURES = _same("basis", "offset", "frequencies")
 _POSTERIOR = _same("prior", "band", "noise", "mean", "root", "square", "rows")
 _MASS = _same("rows", "weight", "unit")
@@ -63,7 +63,7 @@ def of_model(model: Model) -> Fields:
         "scaling": _named(model.scaling, _SCALING),
         "seen": _named(model.scaling.seen, _MOMENTS),
         "views": [
-            {"sizes": view.shape.sizes, "share": share} | _named(view, _VIEW)
+            {"sizes": view.shape.sizes, "share": share, "coupling": 1.0} | _named(view, _VIEW)
             for view, share in zip(ensemble.views, ensemble.shares, strict=True)
         ],
         "head": None if ensemble.head is None else _of_head(ensemble.head, ensemble.head_share),

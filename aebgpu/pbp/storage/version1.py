@@ -44,7 +44,6 @@ def upgraded(header: Fields, tensors: dict[str, Tensor]) -> Fields:
         "column_var": torch.ones(members, header["sizes"][0], dtype=torch.float32),
         "later_var": 1.0,
         "power": 0.0,
-        "coupling": old["scaling.coupling"],
     }
     model = {
         **_inputs(old, description, parameters["input_scale"]),

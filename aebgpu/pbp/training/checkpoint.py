@@ -70,7 +70,8 @@ class Checkpoint:
         epochs = len(saved.training["0.losses"])
         training = Training([job._replace(model=model, settings=settings, epochs=epochs)], self.ranks, resident)
         for name, tensor in _tensors(training).items():
-            tensor.copy_(saved.training[name])
+            if name in saved.training or not name.endswith(".steps"):  # 0.2.0 did not count them
+                tensor.copy_(saved.training[name])
         return training
 
     def write(self, training: Training, result: Result) -> None:

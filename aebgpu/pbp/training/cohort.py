@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from aebgpu.kernels.stack import Stack, Visits, upload
-from aebgpu.ops.pbp import adf
+from aebgpu.ops import cost
+from aebgpu.ops.pbp import adf, schedule
 from aebgpu.ops.pbp.minibatch import minibatch
 from aebgpu.ops.pbp.refine import refine
 from aebgpu.ops.pbp.sweep import sweep
@@ -19,7 +20,6 @@ from aebgpu.pbp.threads import serial_torch
 from aebgpu.pbp.training import relevance, stopping
 from aebgpu.pbp.training.feed import Chunk, Feed
 from aebgpu.pbp.training.ranks import Ranks
-from aebgpu.pbp.training.schedule import bounds_by_network, step_bounds, sweeps_throughout
 from aebgpu.pbp.training.settings import Settings
 from aebgpu.pbp.training.validation import Validation
 
@@ -45,6 +45,8 @@ class State:
     """(fits,), on the CPU."""
     epochs_run: Tensor
     """(fits,), on the CPU. It falls behind once a fit's view has stopped."""
+    steps: Tensor
+    """(epochs, fits), on the CPU."""
     skipped: Tensor
     """(epochs, networks)"""
     noise_history: Tensor
@@ -64,6 +66,7 @@ class State:
             "factors": self.factors,
             "absorbed": self.absorbed,
             "epochs_run": self.epochs_run,
+            "steps": self.steps,
             "skipped": self.skipped,
             "noise_history": self.noise_history,
             "losses": self.losses,
@@ -85,8 +88,9 @@ class Cohort:
         self._chunks: list[Chunk] = []
         self._thawed: Tensor | None = None
         view = self._views[0]
-        prefers_sweep = not ranks.distributed and sweeps_throughout(view.shape, models[0].scaling.encoding)
-        self._batch_size = settings.batch_size or (1 if prefers_sweep else None)
+        self._schedule = schedule.Schedule.of(view.shape, settings.batch_size, epochs, view.mean.device.type)
+        self._known = [model.mass.rows for model in models]
+        self._may_sweep = settings.batch_size is None and view.mean.is_cpu and not ranks.distributed
 
         is_validated = any(len(feed.held_out) for feed in feeds)
         self._validation = Validation(feeds, view.inputs, self._members, models[0].likelihood) if is_validated else None
@@ -133,14 +137,14 @@ class Cohort:
             self._chunks = chunks
             self._visits = Visits([rows for chunk in chunks for rows in chunk.rows(stack.shape.sizes[0])])
         totals = np.array([chunk.counts for chunk in chunks]) * self._is_running(epoch)[:, None]
-        plans = [
-            step_bounds(stack.shape, view.coupling, self._batch_size, absorbed, total, not self._ranks.distributed)
-            for view, absorbed, total in zip(self._views, state.absorbed.tolist(), totals.max(1).tolist(), strict=True)
-        ]
-        bounds = bounds_by_network(plans, totals, [rows.count for rows in self._visits.rows])
-        if bounds[:, 0].any():
-            sweep(stack, self._visits, turn, torch.from_numpy(bounds[:, 0].copy()), state.skipped[epoch])
-        minibatch(stack, self._visits, turn, torch.from_numpy(bounds), self._ranks.combine)
+        passes = list(map(self._batched, chunks, totals, state.absorbed.tolist(), self._known))
+        swept = totals - np.stack([each.counts for each in passes])
+        if swept.any():
+            sweep(stack, self._visits, turn, torch.from_numpy(swept.ravel()), state.skipped[epoch])
+        if (swept < totals).any():
+            batches = schedule.batches(passes, [rows.count for rows in self._visits.rows])
+            minibatch(stack, self._visits, turn, batches, self._ranks.combine)
+        state.steps.numpy()[epoch] += swept.max(1) + [each.steps for each in passes]
         state.absorbed.numpy()[:] += totals.max(1)
 
     def release_rows(self) -> None:
@@ -175,6 +179,19 @@ class Cohort:
         view = self._as_view(own, self.state.best, self._views[fit])
         return dataclasses.replace(view, absorbed=int(self.state.absorbed[fit]))
 
+    def _batched(self, chunk: Chunk, counts: np.ndarray, remembered: int, known: int) -> schedule.Pass:
+        """One fit's pass in minibatches. It is empty if the exact sweep is asked for, or is quicker on a CPU."""
+        empty = schedule.Pass(np.zeros(1, np.int64), 0 * counts, remembered, known)
+        if self._settings.batch_size == 1:
+            return empty
+        shape = self.state.current.shape
+        rows = int(counts.max())
+        batched = schedule.Pass(self._schedule.bounds(remembered, rows), counts, remembered, known)
+        if not self._may_sweep:
+            return batched
+        swept_seconds = cost.sweep_seconds(shape, rows, chunk.encoded.density(shape.sizes[0]))
+        return empty if swept_seconds <= cost.batches_seconds(shape, rows, batched.steps) else batched
+
     def _start(self, epochs: int) -> State:
         def joined(name: str) -> Tensor:
             return torch.cat([getattr(view, name) for view in self._views])
@@ -195,6 +212,7 @@ class Cohort:
             factors=joined("factors"),
             absorbed=torch.tensor([view.absorbed for view in self._views]),
             epochs_run=torch.zeros(len(self._views), dtype=torch.int64),
+            steps=torch.zeros(epochs, len(self._views), dtype=torch.int64),
             skipped=current.mean.new_zeros(epochs, networks, dtype=torch.int64),
             noise_history=current.noise.new_zeros(epochs, networks, shape.noises),
             losses=current.noise.new_full((epochs, len(self._views)), torch.inf),

@@ -26,6 +26,7 @@ from aebgpu.pbp.training.folds import deal, folds
 from aebgpu.pbp.training.ranks import Ranks
 
 CHUNK_NUMBERS = 2**24
+_DENSITY_ROWS = 64
 _RUN_NUMBERS = 4096  # rows go to the chunks in runs this long, so that a file is read in whole pages
 
 
@@ -71,6 +72,11 @@ class Encoded:
     @property
     def weights(self) -> Tensor:
         return self.inputs.new_ones(len(self)) if self.weight is None else self.weight
+
+    def density(self, width: int) -> float:
+        """The share of the first `width` inputs that a CPU's sweep visits: not zero in a row or the one before."""
+        is_set = self.inputs.numpy()[:_DENSITY_ROWS, :width] != 0
+        return float((is_set | np.roll(is_set, 1, 0)).sum() / max(is_set.size, 1))
 
     def folds(self, members: int) -> list[slice]:
         """Each member's."""

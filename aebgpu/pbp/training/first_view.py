@@ -4,7 +4,6 @@ import dataclasses
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from aebgpu.kernels.stack import Shape
 from aebgpu.pbp.inputs.scaling import Scaling
@@ -23,7 +22,6 @@ def first_view(
     members: int,
     scaling: Scaling,
     settings: Settings,
-    inputs: Tensor,
     random: np.random.Generator,
 ) -> View:
     """`init_scale` starts it as published. "auto" starts it so that any depth can learn, from sparse inputs too."""
@@ -57,17 +55,6 @@ def first_view(
         prior=prior.repeat(members, 1),
         factors=factors,
         power=design.power,
-        coupling=_coupling(inputs[:, :width]),
         absorbed=0,
     )
     return dataclasses.replace(view, var=(1 / view.prior_precision(settings.prior_var)).float())
-
-
-def _coupling(inputs: Tensor) -> float:
-    """By the power method."""
-    inputs = inputs - inputs.mean(0)
-    direction = inputs.new_ones(inputs.shape[1])
-    for _ in range(8):
-        direction = torch.nn.functional.normalize(inputs.T @ (inputs @ direction), dim=0)
-    largest = (inputs @ direction).square().sum()
-    return max(round((largest / inputs.square().sum(0).mean()).nan_to_num(1).item(), 1), 1.0)

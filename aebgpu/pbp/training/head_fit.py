@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from aebgpu.ops.precision import product
 from aebgpu.pbp.model import Model
 from aebgpu.pbp.networks import spectrum
 from aebgpu.pbp.networks.head import Evidence, Features, Head, Posterior
@@ -36,8 +37,9 @@ def fit_head(model: Model, sample: Encoded) -> FittedHead:
     weight = sample.weights.cpu().double()
 
     basis = _basis(model, sample.inputs)
-    exact = _rows_for_exact_process((inputs @ basis).numpy(), weight.numpy(), random)
-    z = (inputs[exact] @ basis).double().numpy()
+    projected = product(inputs, basis)
+    exact = _rows_for_exact_process(projected.numpy(), weight.numpy(), random)
+    z = projected[exact].double().numpy()
     features, posterior = _start(basis, spectrum.fitted(z, y[exact].numpy(), weight[exact].numpy(), random), y.shape[1])
 
     phi = features(inputs).double()

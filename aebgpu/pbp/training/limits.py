@@ -1,8 +1,8 @@
 """Refusing a model that is too large, before it is made."""
 
-import psutil
 import torch
 
+from aebgpu import memory
 from aebgpu.kernels.stack import Shape
 from aebgpu.pbp.training.feed import free_bytes
 from aebgpu.pbp.training.settings import Settings
@@ -33,7 +33,7 @@ def check_memory(
     needed = (_BYTES_A_REFINED_WEIGHT if settings.refine_prior else _BYTES_A_WEIGHT) * weights + 4 * chunk_numbers
     if needed < 2**26:  # too little to be worth asking
         return
-    free = free_bytes(device) if device.type == "cuda" else psutil.virtual_memory().available
+    free = free_bytes(device) if device.type == "cuda" else memory.available_bytes()
     if needed > free:
         raise MemoryError(
             f"Training {weights:,} weights needs about {needed / 1e9:.1f} GB, but {device} has {free / 1e9:.1f} GB "

@@ -128,11 +128,12 @@ class Training:
             side_by_side(tasks, model.device, in_turn=self._ranks.distributed or streaming)
 
     def _history(self, fit: int) -> list[dict[str, Any]]:
-        """Over the views that were still running: the updates skipped, the lowest noise and the lowest loss."""
+        """Over the views that were still running: the most steps, the updates skipped, the lowest noise and loss."""
         model = self.jobs[fit].model
         own = slice(fit * model.ensemble.members, (fit + 1) * model.ensemble.members)
         states = [cohort.state for cohort in self.cohorts.values()]
         epochs_run = self._epochs_run()[:, fit]
+        steps = torch.stack([state.steps[:, fit] for state in states]).amax(0).tolist()
         skipped = torch.stack([state.skipped[:, own] for state in states]).cpu().numpy().sum((0, 2))
         noises = torch.stack([state.noise_history[:, own] for state in states]).cpu().numpy().mean(2)
         losses = torch.stack([state.losses[:, fit] for state in states]).cpu().numpy().min(0)
@@ -142,6 +143,7 @@ class Training:
         return [
             {
                 "epoch": model.turns + epoch + 1,
+                "steps": steps[epoch],
                 "skipped_updates": int(skipped[epoch]),
                 "noise_std": noise_stds[epoch].tolist(),
                 "validation_loss": float(losses[epoch]) if is_validated and losses[epoch] < np.inf else None,

@@ -4,6 +4,8 @@ import math
 from typing import NamedTuple
 
 from aebgpu.kernels.stack import Shape
+from aebgpu.ops import cost
+from aebgpu.ops.pbp import adf
 from aebgpu.pbp.inputs.scaling import Style
 from aebgpu.pbp.likelihoods.base import Likelihood
 from aebgpu.pbp.training.settings import Settings
@@ -64,3 +66,9 @@ def members(settings: Settings, effective_rows: float, young: bool) -> int:
 def epochs(settings: Settings, rows: int) -> int:
     """At most: see `stopping`."""
     return settings.n_epochs or min(max(round(5800 / math.sqrt(rows)), 6), 60)
+
+
+def work(settings: Settings, shapes: list[Shape], networks: int, rows: int, epochs: int) -> list[cost.Work]:
+    """What the choice of device weighs."""
+    retention = adf.weight_retention(settings.retention, rows)
+    return [cost.Work(shape, networks, rows, epochs, settings.batch_size, retention) for shape in shapes]

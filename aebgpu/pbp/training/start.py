@@ -9,8 +9,7 @@ import numpy as np
 import torch
 
 from aebgpu.kernels.stack import Shape
-from aebgpu.ops import backend, cost
-from aebgpu.ops.pbp.encode import encode
+from aebgpu.ops import devices
 from aebgpu.pbp.inputs import arrays
 from aebgpu.pbp.inputs.arrays import Table
 from aebgpu.pbp.inputs.columns import Columns
@@ -31,6 +30,7 @@ from aebgpu.pbp.training.ranks import Ranks
 from aebgpu.pbp.training.settings import Settings
 from aebgpu.pbp.training.statistics import feature_moments, sample_of, target_moments, with_crossed_tallies
 
+_INPUTS_A_FEATURE = 4  # that are not zero, roughly: the device is chosen before the encoding is learnt
 SETTLED_ROWS = 20
 """Fewer teach less than the prior knows, and give a scale that may be far out."""
 
@@ -63,7 +63,7 @@ def start(given: Given, seed: int, ranks: Ranks) -> tuple[Model, Data]:
     designs = recipe.designs(settings, mass.rows, given.likelihood.outputs, young)
     members = recipe.members(settings, mass.effective_rows / max(ranks.gather(data.rows_a_unit)), young)
     check_limits([design.shape(len(columns.levels), given.likelihood) for design in designs], members)
-    likely_shapes = [design.shape(2 * len(columns.levels), given.likelihood) for design in designs]
+    likely_shapes = [design.shape(_INPUTS_A_FEATURE * len(columns.levels), given.likelihood) for design in designs]
     device = device_for(given, likely_shapes, members, mass.rows, ranks)
 
     likelihood, _ = given.likelihood.seeing(target_moments(data, ranks)).rescaled()
@@ -85,10 +85,9 @@ def start(given: Given, seed: int, ranks: Ranks) -> tuple[Model, Data]:
     ranks.attempt(
         lambda: check_memory(shapes, members, settings, min(mass.rows * encoding.width, CHUNK_NUMBERS), device)
     )
-    inputs, _ = encode(sample[:: len(sample) // 2048 + 1].contiguous(), encoding)
     random = np.random.default_rng(seed)
     views = [
-        first_view(shape, design, members, scaling, settings, inputs, random)
+        first_view(shape, design, members, scaling, settings, random)
         for shape, design in zip(shapes, designs, strict=True)
     ]
     ensemble = Ensemble.even(views, likelihood.span)
@@ -113,8 +112,8 @@ def training_data(given: Given, columns: Columns, table: Table, ranks: Ranks) ->
 def device_for(given: Given, shapes: list[Shape], members: int, rows: int, ranks: Ranks) -> torch.device:
     """Ranks do not go by the work, which their threads and cards might weigh differently."""
     epochs = 1 if given.streaming else recipe.epochs(given.settings, rows)
-    work = [cost.Work(shape, members, rows, epochs, given.settings.batch_size or "auto") for shape in shapes]
+    work = recipe.work(given.settings, shapes, members, rows, epochs)
     held_on = arrays.device_of(given.source)
-    device = ranks.attempt(lambda: backend.resolve_device(given.device, held_on, () if ranks.distributed else work))
+    device = ranks.attempt(lambda: devices.resolve_device(given.device, held_on, () if ranks.distributed else work))
     ranks.require_equal({"the kind of device": device.type})
     return device

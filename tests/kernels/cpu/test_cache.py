@@ -3,10 +3,12 @@ import random
 import resource
 import subprocess
 import sys
+import threading
 
 import numba
 import pytest
 
+from aebgpu.kernels import compiling
 from aebgpu.kernels.cpu import cache
 
 SOURCE = """
@@ -49,6 +51,33 @@ def test_a_later_process_loads_without_starting_the_compiler(source):
         "print(tripled(2), len(tripled.stats.cache_hits), 'numba.np.linalg' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["6.0", "1", "False"]
+
+
+def test_only_the_first_compile_of_a_process_is_announced(source, caplog, monkeypatch):
+    def announcements():
+        caplog.clear()
+        compiles(source)
+        return sum("is compiling" in message for message in caplog.messages)
+
+    compiling.announce.cache_clear()
+    assert announcements() == 1
+    monkeypatch.setattr(cache, "_VERSION", b"another")
+    assert announcements() == 0
+    compiling.announce.cache_clear()
+    assert announcements() == 0  # it is loaded from the disk
+
+
+def test_only_a_slow_first_launch_on_a_gpu_is_announced(caplog, monkeypatch):
+    compiling.announce.cache_clear()
+    with compiling.announced():
+        pass
+    assert not caplog.messages
+    monkeypatch.setattr(compiling, "_PATIENCE", 0)
+    with compiling.announced():
+        for timer in threading.enumerate():
+            if isinstance(timer, threading.Timer):
+                timer.join()
+    assert "is compiling" in caplog.text
 
 
 def test_changed_sources_are_compiled_again(source, monkeypatch):

@@ -14,7 +14,7 @@ from aebgpu.kernels.cpu.simd import LANES, exp, load, store
 from aebgpu.kernels.stack import GAUSSIAN, HETEROSCEDASTIC, SOFTMAX, LikelihoodKind, Shape
 from aebgpu.ops.pbp import likelihoods as definitions
 from aebgpu.ops.pbp import minibatch, predict, sweep
-from tests.networks import ODD_SHAPES, assert_same_state, name, problem, shapes
+from tests.networks import ODD_SHAPES, assert_same_state, batches, name, problem, shapes
 
 COUNTS = [21, 150]
 
@@ -26,7 +26,7 @@ def swept(stack, visits):
 
 
 def stepped(stack, visits):
-    minibatch.minibatch(stack, visits, 1, torch.tensor([[0, 4, 21], [0, 16, 150]]))
+    minibatch.minibatch(stack, visits, 1, batches([[0, 4, 21], [0, 16, 150]]))
 
 
 def check_against_definition(train, shape, alter=lambda _rows: None):
@@ -128,9 +128,12 @@ def test_an_unknown_likelihood_is_refused(train):
         train(stack, visits)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.skipif(LANES == 8, reason="the other tests already run on eight lanes")
 def test_eight_lanes():
     avx2 = os.environ | {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma"}
-    run = subprocess.run([sys.executable, "-m", "pytest", "-q", __file__], env=avx2, capture_output=True, text=True)
+    run = subprocess.run(
+        [sys.executable, "-m", "pytest", "-q", "--exhaustive", __file__], env=avx2, capture_output=True, text=True
+    )
     assert run.returncode == 0, run.stdout
     assert "already run on eight lanes" in run.stdout

@@ -13,7 +13,7 @@ from aebgpu.kernels.stack import HETEROSCEDASTIC, Shape
 from aebgpu.ops.pbp.minibatch import minibatch
 from aebgpu.ops.pbp.predict import predict
 from aebgpu.ops.pbp.sweep import sweep
-from tests.networks import problem
+from tests.networks import batches, problem
 
 COUNTS = [300, 290, 250]
 FORKS = """
@@ -48,7 +48,7 @@ for pause in (0.05, 0.3, 0.1):  # the worker imports, then compiles, then runs
 def trained(seed=0):
     stack, visits = problem(Shape((30, 90, 90, 2), HETEROSCEDASTIC), COUNTS, seed=seed)
     sweep(stack, visits, 0, torch.tensor(COUNTS), torch.zeros(3, dtype=torch.int64))
-    minibatch(stack, visits, 1, torch.tensor([[0, 100, count] for count in COUNTS]))
+    minibatch(stack, visits, 1, batches([[0, 100, count] for count in COUNTS]))
     return torch.cat([part.flatten() for part in (*stack[1:], predict(stack, visits))])
 
 
@@ -84,7 +84,7 @@ def test_ctrl_c_stops_a_kernel_part_of_the_way(operation):
     out = torch.full((2, 1, rows, 2), torch.nan)
     calls = {
         "sweep": lambda: sweep(stack, visits, 0, torch.tensor([rows]), torch.zeros(1, dtype=torch.int64)),
-        "minibatch": lambda: minibatch(stack, visits, 0, torch.arange(0, rows + 1, 100)[None]),
+        "minibatch": lambda: minibatch(stack, visits, 0, batches(torch.arange(0, rows + 1, 100)[None])),
         "predict": lambda: predict_into(stack, visits, out),
     }
     threading.Timer(0.3, signal.pthread_kill, (threading.get_ident(), signal.SIGINT)).start()

@@ -31,7 +31,7 @@ def test_as_accurate_as_the_library_within_ten_times(device, n, dtype):
         a = with_spectrum(name, n).to(device, dtype)
         if not jacobi.fits(n, dtype, device):
             pytest.skip("this card has too little shared memory for the kernel")
-        assert eigh.uses_kernel(a[None])
+        assert eigh.uses_kernel(eigh.OPERATION, a[None])
         values, vectors = linalg.eigh(a)
         theirs = errors(a, *torch.linalg.eigh(a)).clamp(min=torch.finfo(dtype).eps)
         assert (errors(a, values, vectors) <= 10 * theirs).all(), name
@@ -79,8 +79,8 @@ def test_no_convergence_is_an_error(device, monkeypatch):
 
 def test_a_card_with_little_shared_memory_uses_the_library(device, monkeypatch):
     monkeypatch.setattr(runtime, "shared_memory_limit", lambda _device: 99 * 1024)
-    assert eigh.uses_kernel(torch.zeros(1, 128, 128, device=device))
-    assert not eigh.uses_kernel(torch.zeros(1, 128, 128, device=device).double())
+    assert eigh.uses_kernel(eigh.OPERATION, torch.zeros(1, 128, 128, device=device))
+    assert not eigh.uses_kernel(eigh.OPERATION, torch.zeros(1, 128, 128, device=device).double())
 
 
 @pytest.mark.parametrize(
@@ -103,7 +103,7 @@ def test_a_card_with_slow_float64_leaves_a_few_large_matrices_to_the_cpu(
     assert errors(a[0], values[0], vectors[0]).max() < 100 * torch.finfo(dtype).eps
 
 
-@pytest.mark.parametrize("card", cards.CARDS, ids=lambda card: card.name)
+@cards.EACH_CARD
 @pytest.mark.parametrize(
     ("name", "layout", "dtype"),
     [("eigh", jacobi.LAYOUTS[-1], torch.float32), ("inv_threshold", jacobi.LAYOUTS[2], torch.float64)],

@@ -6,7 +6,6 @@ from aebgpu.kernels.stack import GAUSSIAN, HETEROSCEDASTIC, SOFTMAX, Shape
 from tests.emulation import cards, nvrtc
 from tests.networks import name
 
-EACH_CARD = pytest.mark.parametrize("card", cards.CARDS, ids=lambda card: card.name)
 MOST_STACK_BYTES = {
     Shape((13, 50, 1), GAUSSIAN): 0,
     Shape((90, 100, 1), GAUSSIAN): 0,
@@ -28,12 +27,13 @@ def usage_on(card, shape):
     return usage
 
 
-@EACH_CARD
+@cards.EACH_CARD
 @pytest.mark.parametrize("shape", MOST_STACK_BYTES, ids=name)
 def test_common_shapes_hardly_spill(shape, card):
     assert usage_on(card, shape).stack <= MOST_STACK_BYTES[shape]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("shape", HUGE, ids=name)
 def test_huge_shapes_fit_the_smallest_card(shape):
     assert usage_on(cards.T4, shape).stack <= 1024
@@ -42,6 +42,14 @@ def test_huge_shapes_fit_the_smallest_card(shape):
 @pytest.mark.parametrize("shape", [*MOST_STACK_BYTES, Shape((90, 100, 100, 100, 100, 1), GAUSSIAN)], ids=name)
 def test_common_shapes_stay_on_an_h100s_chip(shape):
     assert sweep.plan(shape, False, cards.H100.shared_memory_per_block_optin).homes.floats[Home.GLOBAL] == 0
+
+
+def test_tables_of_about_one_width_share_a_kernel():
+    def kernels(widths):
+        return {sweep.plan(Shape((width, 50, 1), GAUSSIAN), False, 10**5).kernel for width in widths}
+
+    assert len(kernels(range(1, 16))) == len(kernels(range(768, 832))) == 1
+    assert len(kernels(range(1, 1024))) == 32
 
 
 def test_weights_in_global_memory_are_loaded_in_batches():
@@ -53,6 +61,6 @@ def test_weights_in_global_memory_are_loaded_in_batches():
     assert "lslsls" not in accesses
 
 
-@EACH_CARD
+@cards.EACH_CARD
 def test_refine_stays_in_registers(card):
     assert nvrtc.usage(refine.KERNEL, card.architecture).stack == 0

@@ -1,5 +1,6 @@
 """What is particular to the Triton minibatch and prediction kernels. `tests/ops/test_minibatch.py` has the rest."""
 
+import functools
 import gc
 import threading
 import weakref
@@ -8,10 +9,11 @@ from unittest import mock
 import pytest
 import torch
 
+from aebgpu.kernels.cuda import jacobi
 from aebgpu.kernels.stack import GAUSSIAN, HETEROSCEDASTIC, SOFTMAX, Shape, Stack, Visits
 from aebgpu.kernels.triton.graphs import Repeater
-from aebgpu.ops.pbp import minibatch, predict
-from tests.networks import ODD_SHAPES, assert_same_state, check_predictions, name, problem
+from aebgpu.ops.pbp import kronecker, minibatch, predict
+from tests.networks import ODD_SHAPES, assert_same_state, batches, check_predictions, name, problem
 
 SMALL = ODD_SHAPES[0]
 YEAR = Shape((90, 100, 2), HETEROSCEDASTIC)
@@ -36,7 +38,7 @@ def trained(shape, bounds, turns=1, alone=None, **options):
     if alone is not None:
         stack, visits, bounds = member(stack, alone), Visits([visits.rows[alone]]), bounds[alone].unique()[None]
     for turn in range(turns):
-        minibatch.minibatch(stack, visits, turn, bounds)
+        minibatch.minibatch(stack, visits, turn, batches(bounds))
     return stack
 
 
@@ -89,16 +91,18 @@ def test_widths_that_leave_no_place_for_the_bias(device, sizes):
     check_predictions(shape, [5], device)
 
 
-def test_precision_follows_torch(device):
+def test_tf32_changes_nothing(device, reduced_precision):
     bounds = torch.tensor([[0, 20]])
     precise = trained(SMALL, bounds, device=device)
-    torch.set_float32_matmul_precision("high")
-    try:
-        rough = trained(SMALL, bounds, device=device)
-    finally:
-        torch.set_float32_matmul_precision("highest")
-    assert not torch.equal(rough.mean, precise.mean)
-    assert_same_state(rough, trained(SMALL, bounds, dtype=torch.float64), 1e-3)
+    with reduced_precision("high"):
+        assert_identical(trained(SMALL, bounds, device=device), precise)
+
+
+def test_a_factor_that_cannot_be_inverted_gives_the_step_of_independent_weights(device, monkeypatch):
+    bounds = torch.tensor([[0, 20]])
+    monkeypatch.setattr(jacobi, "MAX_SWEEPS", 0)
+    monkeypatch.setattr(kronecker, "RIDGE", 1.0)
+    assert_same_state(trained(SMALL, bounds, device=device), trained(SMALL, bounds, dtype=torch.float64), 1e-5)
 
 
 def test_a_network_does_not_depend_on_its_company(device, monkeypatch):
@@ -115,7 +119,7 @@ def test_a_call_leaves_nothing_behind(device):
     clean = trained(SMALL, bounds, device=device)
     stack, visits = problem(SMALL, [5], device)
     visits.rows[0].y.fill_(torch.nan)
-    minibatch.minibatch(stack, visits, 0, bounds)
+    minibatch.minibatch(stack, visits, 0, batches(bounds))
     assert stack.mean.isnan().all()
     data = [weakref.ref(tensor) for tensor in (stack.mean, visits.rows[0].x)]
     del stack, visits
@@ -128,9 +132,7 @@ def test_a_call_leaves_nothing_behind(device):
 def test_a_process_without_rows_combines_alike(device):
     def combined(rows):
         seen = []
-        minibatch.minibatch(
-            *problem(SMALL, [40], device), 0, torch.tensor([[0, rows]]), lambda t: seen.append(t.clone())
-        )
+        minibatch.minibatch(*problem(SMALL, [40], device), 0, batches([[0, rows]]), lambda t: seen.append(t.clone()))
         return seen
 
     busy, idle = combined(40), combined(0)
@@ -158,17 +160,16 @@ def test_graphs_replay_every_step_and_are_captured_once(monkeypatch):
 def test_the_bias_takes_no_place_in_a_tile(device):
     from aebgpu.kernels.triton.plan import plan_for
 
-    assert plan_for(Shape((9, 64, 1), GAUSSIAN)).groups[0].tile == 64
-    plan = plan_for(Shape((9, 128, 128, 1), GAUSSIAN))
-    assert (plan.tiles, plan.groups[-1].thin_inputs) == (1, 128)
+    assert plan_for(Shape((9, 64, 1), GAUSSIAN)).tile == 64
+    assert plan_for(Shape((9, 128, 128, 1), GAUSSIAN)).sizes.tiles == 1
 
 
 def test_stacks_on_their_own_streams_keep_their_workspaces_and_graphs(pretend_gpu, monkeypatch):
     """Six stacks in turn, two of each shape, whose batches grow and shrink from epoch to epoch."""
     pretend_gpu.use_real_kernels()
-    monkeypatch.setattr(
-        "aebgpu.kernels.triton.minibatch._step", lambda work, *_: pretend_gpu._launch("step", work, int)
-    )
+    for phase in ("_probe", "_step"):
+        launch = functools.partial(lambda phase, work, *_: pretend_gpu._launch(phase, work, int), phase)
+        monkeypatch.setattr(f"aebgpu.kernels.triton.minibatch.{phase}", launch)
     problems = [problem(shape, [200], "cuda") for shape in ODD_SHAPES[:3] * 2]
     streams = [torch.cuda.Stream() for _ in problems]
     pretend_gpu.waits.clear()
@@ -176,19 +177,20 @@ def test_stacks_on_their_own_streams_keep_their_workspaces_and_graphs(pretend_gp
         for stream, (stack, visits) in zip(streams, problems, strict=True):
             stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(stream):
-                minibatch.minibatch(stack, visits, 0, torch.arange(4)[None] * batch)
-    assert pretend_gpu.launches["step"] == 4 * 6 * 3
-    assert pretend_gpu.launches["capture"] == 6
+                minibatch.minibatch(stack, visits, 0, batches(torch.arange(4)[None] * batch))
+    assert pretend_gpu.launches["_step"] == 4 * 6 * 3
+    assert pretend_gpu.launches["_probe"] == 4 * 6
+    assert pretend_gpu.launches["capture"] == 2 * 6
     assert not pretend_gpu.waits
 
 
 def test_kept_workspaces_are_limited(pretend_gpu, monkeypatch):
     pretend_gpu.use_real_kernels()
-    monkeypatch.setattr("aebgpu.kernels.triton.minibatch._step", lambda *_: None)
-    monkeypatch.setattr("aebgpu.kernels.triton.minibatch._MOST_KEPT_BYTES", 10**6)
+    monkeypatch.setattr(pretend_gpu, "_launch", lambda *_: None)
+    monkeypatch.setattr("aebgpu.kernels.triton.minibatch._MOST_KEPT_BYTES", 3 * 10**6)
     for features in range(1, 30):
-        minibatch.minibatch(*problem(Shape((features, 9, 1), GAUSSIAN), [200], "cuda"), 0, torch.tensor([[0, 200]]))
-    assert 7 * 10**5 < pretend_gpu.allocated_bytes <= 10**6
+        minibatch.minibatch(*problem(Shape((features, 9, 1), GAUSSIAN), [200], "cuda"), 0, batches([[0, 200]]))
+    assert 2.1 * 10**6 < pretend_gpu.allocated_bytes <= 3 * 10**6
 
 
 @pytest.mark.parametrize("sizes", [(3, 16_384, 16, 1), (5000, 2000, 1)], ids=["large records", "many weights"])
@@ -232,10 +234,10 @@ def test_graphs_equal_plain_launches(device, monkeypatch, shape):
 def test_steps_do_not_wait_for_the_device(device):
     bounds = torch.arange(40)[None] * 64
     stack, visits = problem(YEAR, [39 * 64], device)
-    minibatch.minibatch(stack, visits, 0, bounds)
+    minibatch.minibatch(stack, visits, 0, batches(bounds))
     torch.cuda.set_sync_debug_mode("error")
     try:
-        minibatch.minibatch(stack, visits, 1, bounds)
+        minibatch.minibatch(stack, visits, 1, batches(bounds))
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert_identical(stack, trained(YEAR, bounds, turns=2, device=device))
