@@ -19,7 +19,9 @@ def run(options: argparse.Namespace) -> list[Table]:
     commands = [["bench", name, *flags] for name in speed.NAMES]
     if on_gpu:  # timings of wrong kernels would mean nothing
         subprocess.run(
-            [sys.executable, "-m", "pytest", "-q", "-n", "auto", "--maxprocesses", "8"], cwd=ROOT, check=True
+            [sys.executable, "-m", "pytest", "-q", "-n", "auto", "--maxprocesses", "8", "--exhaustive"],
+            cwd=ROOT,
+            check=True,
         )
     failed = [
         command[1] for command in commands if subprocess.run([sys.executable, "-m", *command], cwd=ROOT).returncode

@@ -12,6 +12,12 @@ def rows(count: int, features: int, seed: int = 0) -> tuple[np.ndarray, np.ndarr
     return x, (np.tanh(x @ first) @ second + 0.8 * random.standard_normal(count)).astype(np.float32)
 
 
+def correlated_like(x: np.ndarray, real: np.ndarray) -> np.ndarray:
+    """Independent standard columns, mixed to have the correlations of the `real` rows' columns."""
+    values, vectors = np.linalg.eigh(np.corrcoef(real.T))
+    return x @ (vectors * values.clip(min=0) ** 0.5 @ vectors.T).astype(x.dtype)
+
+
 def frame(count: int, columns: int, categories: int) -> tuple[pd.DataFrame, np.ndarray]:
     """Every fifth column is text."""
     random = np.random.default_rng(0)

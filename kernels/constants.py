@@ -14,7 +14,7 @@ MAX_RAW_VALUE = 1e150
 """A raw value's square must fit in float64."""
 BLOCK = 64
 """A Kronecker factor keeps the correlations within runs of so many inputs or units, so its cost is linear in them."""
-RIDGE = 0.02
+RIDGE = 0.05
 """The least eigenvalue of a Kronecker factor, which keeps collinear inputs from making it singular."""
 MOMENTUM = 0.6
 """The share of each minibatch step's move that the next one repeats."""

@@ -1,70 +1,75 @@
-"""Minibatches against the exact sweep, on real data."""
+"""The schedule that a GPU takes, against the exact sweep, on a folder of tables."""
 
 import argparse
-import functools
-from collections.abc import Callable
 
+import joblib
 import numpy as np
+import torch
+from scipy.stats import gmean
 
-from aebgpu import PBPRegressor, datasets
-from bench.accuracy import splits
-from bench.report import Cell, Table, Target, column
+from aebgpu.cli.arguments import positive
+from bench import problems
+from bench.accuracy import peers
+from bench.problems import Problem
+from bench.report import Row, Table, Target, column
 
-SETS = ("protein", "naval", "kin8nm", "power")
-_MEMBERS = 2
+_BATCH_SIZE = 4096
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    problems.add_options(parser)
+    parser.add_argument("--seeds", type=positive, metavar="N", help="default: 3, or 1 with --quick")
 
 
 def run(options: argparse.Namespace) -> list[Table]:
-    seeds = 1 if options.quick else 5
-    makers: dict[str, Callable[..., PBPRegressor]] = {
-        "Ensemble": functools.partial(PBPRegressor, n_estimators=_MEMBERS),
-        "paper()": PBPRegressor.paper,
+    seeds = options.seeds or (1 if options.quick else 3)
+    workers = joblib.Parallel(torch.get_num_threads() if options.device.type == "cpu" else 1)
+    rows = workers(joblib.delayed(_compare)(problem, seeds, options.device) for problem in problems.chosen(options))
+    ratios = column(rows, "Error ratio")
+    steps = column(rows, "Steps")
+    worst = max(ratios, key=ratios.__getitem__)
+    mean = float(gmean(list(ratios.values())))
+    summary: Row = {
+        "Tables": len(rows),
+        "Error ratio": f"{mean:.3f}",
+        "Median": f"{np.median(list(ratios.values())):.3f}",
+        "Worst": f"{ratios[worst]:.3f} ({worst})",
+        "Most steps": int(max(steps.values())),
     }
-    growing: list[dict[str, Cell]] = []
-    given: list[dict[str, Cell]] = []
-    rmse_changes = {}
-    log_likelihood_changes = {}
-
-    def measure(name: str, make: Callable[..., PBPRegressor], depth: int, batch_size: int | str) -> splits.Result:
-        layers, data = (splits.width(name),) * depth, [datasets.load(name)] * seeds
-        return splits.measure(functools.partial(make, batch_size=batch_size), layers, data, options.device)
-
-    for name in SETS:
-        for settings, make in makers.items():
-            label: dict[str, Cell] = {"Set": name.capitalize(), "Settings": settings}
-            growing.append(dict(label))
-            for depth in (1, 2):
-                exact, auto = (measure(name, make, depth, batch_size) for batch_size in (1, "auto"))
-                case = f"{name}, {settings}, {depth} hidden"
-                rmse_changes[case] = float(auto.rmse.mean() / exact.rmse.mean() - 1)
-                log_likelihood_changes[case] = float(np.mean(auto.log_likelihood - exact.log_likelihood))
-                growing[-1][f"RMSE, {depth} hidden"] = f"{rmse_changes[case]:+.1%}"
-                growing[-1][f"Log-likelihood, {depth} hidden"] = f"{log_likelihood_changes[case]:+.3f}"
-            split = datasets.load(name)
-            baseline = np.sqrt(np.mean((split.y_test - split.y.mean()) ** 2))
-            sizes = {"1": 1, "16": 16, "256": 256, "4,096": 4096, "All rows": len(split.y)}
-            given.append(
-                label | {key: float(measure(name, make, 1, size).rmse.max() / baseline) for key, size in sizes.items()}
-            )
-    protocol = (
-        f"The first split, {seeds} seeds, the paper's widths. The ensemble is the default with those widths and "
-        f"{_MEMBERS} members."
+    method = (
+        f"The default estimators with `batch_size={_BATCH_SIZE}`, which is a GPU's schedule, over the same with "
+        f"`batch_size=1`. The error is the test RMSE or log-loss, in the mean over seeds ({seeds}), and the ratio over "
+        "the tables is a geometric mean. Steps are those that follow each other in a whole fit, for the seed with the "
+        "most. The step's constants were chosen on these tables."
     )
-    return [
-        Table(
-            "The growing schedule",
-            f'How `batch_size="auto"` differs from the exact sweep, in the mean. {protocol} Where the difference is '
-            "exactly zero, the schedule found that batches would not pay.",
-            growing,
-            targets=[
-                Target("Relative change of the RMSE", rmse_changes, most=0.02),
-                Target("Change of the log-likelihood", log_likelihood_changes, least=-0.03),
-            ],
-        ),
-        Table(
-            "Given batch sizes",
-            f"The worst seed's test RMSE over that of predicting the mean, with one hidden layer. {protocol}",
-            given,
-            targets=[Target(f"Batch size {size}: RMSE over the mean's", column(given, size), most=1) for size in sizes],
-        ),
+    targets = [
+        Target("Error over the sweep's, mean", mean, most=1),
+        Target("Error over the sweep's, each", ratios, most=1.05),
+        Target("Steps", steps, most=4000),
     ]
+    for row in rows:
+        row["Error ratio"] = f"{row['Error ratio']:.3f}"
+    return [
+        Table("Minibatches against the exact sweep", method, [summary], targets=targets),
+        Table("Table by table", "The same fits. The sweep's spread is that of its errors over the seeds.", rows),
+    ]
+
+
+def _compare(problem: Problem, seeds: int, device: torch.device) -> Row:
+    def fits(batch_size: int) -> tuple[np.ndarray, int]:
+        errors, steps = [], []
+        for seed in range(seeds):
+            model = problem.estimator(batch_size=batch_size, device=device, random_state=seed).fit(problem.X, problem.y)
+            errors.append(peers.error(model, problem))
+            steps.append(sum(entry["steps"] for entry in model.history_))
+        return np.array(errors), max(steps)
+
+    (swept, swept_steps), (batched, steps) = fits(1), fits(_BATCH_SIZE)
+    return {
+        "Table": problem.name,
+        "Rows": len(problem.y),
+        "Error ratio": float(batched.mean() / swept.mean()),
+        "The sweep's spread": f"{np.ptp(swept) / swept.mean():.1%}",
+        "Steps": steps,
+        "The sweep's steps": swept_steps,
+    }

@@ -25,7 +25,7 @@ _CPU = torch.device("cpu")
 def aebgpu(problem: Problem, seed: int, device: torch.device, **settings: Any) -> Scores:
     model = problem.estimator(device=device, random_state=seed, **settings)
     seconds = seconds_once(lambda: model.fit(problem.X, problem.y), device)
-    scores = {"seconds": seconds, "error": _error(model, problem), "megabytes": _file_megabytes(model)}
+    scores = {"seconds": seconds, "error": error(model, problem), "megabytes": _file_megabytes(model)}
     if isinstance(model, PBPRegressor):
         distribution = model.predict_distribution(problem.X_test)
         scores |= _of_quantiles(distribution.quantile(LEVELS), distribution.interval(), problem.y_test)
@@ -103,10 +103,10 @@ def _plain(values: pd.Series) -> pd.Series:
 
 def _fit_and_score(model: Any, problem: Problem) -> Scores:
     seconds = seconds_once(lambda: model.fit(problem.X, problem.y), _CPU)
-    return {"seconds": seconds, "error": _error(model, problem)}
+    return {"seconds": seconds, "error": error(model, problem)}
 
 
-def _error(model: Any, problem: Problem) -> float:
+def error(model: Any, problem: Problem) -> float:
     """The test RMSE or log-loss."""
     if problem.is_regression:
         return float(np.sqrt(np.mean((model.predict(problem.X_test) - problem.y_test) ** 2, dtype=float)))

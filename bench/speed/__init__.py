@@ -1,3 +1,3 @@
 """Benchmarks of time and memory."""
 
-NAMES = ("calls", "year", "sweep", "frames", "cli", "serving", "layers", "adf", "penalty", "eigh")
+NAMES = ("calls", "year", "counts", "sweep", "frames", "cli", "serving", "layers", "adf", "penalty", "eigh")

@@ -8,13 +8,14 @@ from unittest import mock
 import torch
 
 from aebgpu.kernels.stack import GAUSSIAN, HETEROSCEDASTIC, SOFTMAX, Shape
-from aebgpu.ops import cost, selfcheck, trials
+from aebgpu.ops import cost, devices, selfcheck
 from aebgpu.ops.cost import Work
 from aebgpu.ops.pbp.minibatch import minibatch
 from aebgpu.ops.pbp.predict import predict_all
+from aebgpu.ops.pbp.schedule import Schedule
 from aebgpu.ops.pbp.sweep import sweep
 from bench.report import Cell, Table, Target, column
-from bench.speed.step import problem
+from bench.speed.step import even_batches, problem
 from bench.timing import seconds, seconds_once
 
 _SHAPES = (
@@ -34,7 +35,7 @@ _CPU = torch.device("cpu")
 def device_tables(device: torch.device) -> list[Table]:
     method = (
         f"Microseconds a row for one network, over {_ROWS:,} synthetic rows: measured, and then as `ops/cost.py` "
-        f"estimates. The CPU has one core, and batches are of {_BATCH} rows."
+        f"estimates. The CPU has one core, and the batches are those of a first epoch."
     )
     rows = [_compare(shape, each) for shape in _SHAPES for each in dict.fromkeys([_CPU, device])]
     ratios = {
@@ -55,10 +56,12 @@ def device_tables(device: torch.device) -> list[Table]:
 def _calls(shape: Shape, device: torch.device) -> dict[str, tuple[Work, functools.partial]]:
     stack, visits = problem(shape, _ROWS, device)
     skipped = torch.zeros(1, dtype=torch.int64, device=device)
-    bounds = torch.arange(0, _ROWS + 1, _BATCH)[None]
+    bounds = Schedule.of(shape, _BATCH, 1, device.type).bounds(0, _ROWS)
+    batches = even_batches(1, _BATCH)._replace(bounds=torch.from_numpy(bounds)[None])
+    stops = batches.bounds[:, -1]
     return {
-        "Sweep": (Work(shape, 1, _ROWS, 1, 1), functools.partial(sweep, stack, visits, 0, bounds[:, -1], skipped)),
-        "Minibatches": (Work(shape, 1, _ROWS, 1, _BATCH), functools.partial(minibatch, stack, visits, 0, bounds)),
+        "Sweep": (Work(shape, 1, _ROWS, 1, 1), functools.partial(sweep, stack, visits, 0, stops, skipped)),
+        "Minibatches": (Work(shape, 1, _ROWS, 1, _BATCH), functools.partial(minibatch, stack, visits, 0, batches)),
         "Prediction": (Work(shape, 1, _ROWS), functools.partial(predict_all, stack, visits.rows[0].x)),
     }
 
@@ -79,7 +82,7 @@ def _compare(shape: Shape, device: torch.device) -> dict[str, Cell]:
 
 
 def _start_up(device: torch.device) -> Table:
-    checks = [selfcheck.verdict(each.kernels, each.gpu_backend, device, torch.float32) for each in trials.FOR_TRAINING]
+    checks = [selfcheck.verdict(each, device, torch.float32) for each in devices.FOR_TRAINING]
     calls = [call for _, call in _calls(_DEEP, device).values()]
     with (
         tempfile.TemporaryDirectory() as empty,

@@ -52,6 +52,8 @@ class PretendGPU:
         """How often the host has waited for the GPU, by the file and line that made it."""
         self.launches = collections.Counter()
         """By the kernel's name, and "capture" and "replay" for graphs."""
+        self.operators = 0
+        """How many of torch's own operators have run on it, other than views."""
         self.contexts = set()
         """The indices of the cards that have been used."""
         self.has_started_driver = False

@@ -124,6 +124,7 @@ class _Operators(TorchDispatchMode):
         if devices and not func.is_view:
             self._check_devices(func, args, kwargs, operands, device)
             self._note_uses(func, args, kwargs)
+            self._gpu.operators += 1
         result = func(*_as_multiplied(func, args), **kwargs)
         copies_across = func is aten.copy_.default and len(devices) == 1 and not any(args[2:])
         if copies_across or func.overloadpacket in _WAITING:
