@@ -6,7 +6,7 @@ import logging
 import threading
 from collections.abc import Iterator
 
-_PATIENCE = 2.0  # seconds, which is longer than loading a kernel from a cache takes
+_PATIENCE = 4.0  # seconds, which is longer than it takes to start a GPU and load a kernel from a cache
 
 
 @functools.cache

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from aebgpu.ops import backend, cost, selfcheck
+from aebgpu.ops.operation import Operation
 from aebgpu.ops.pbp import encode, minibatch, predict, refine, sweep
 
 FOR_PREDICTION = encode.OPERATION, predict.OPERATION
@@ -56,8 +57,7 @@ def resolve_device(
 
 def why_gpu_is_unusable(device: torch.device, work: Sequence[cost.Work] = ()) -> str | None:
     """The cause and the cure, if a GPU cannot run every kernel that an estimator needs for `work`."""
-    predicting = bool(work) and not any(each.epochs for each in work)
-    operations = FOR_PREDICTION if predicting else FOR_TRAINING
+    operations = _needed_for(work)
     for operation in operations:
         if problem := backend.missing_library(operation.gpu_backend):
             return problem
@@ -69,6 +69,14 @@ def why_gpu_is_unusable(device: torch.device, work: Sequence[cost.Work] = ()) ->
         if problem := selfcheck.failure(operation, device, torch.float32):
             return problem
     return None
+
+
+def _needed_for(work: Sequence[cost.Work]) -> Sequence[Operation]:
+    if not work:
+        return FOR_TRAINING
+    if not any(each.epochs for each in work):
+        return FOR_PREDICTION
+    return refine.OPERATION, *FOR_PREDICTION, (sweep if work[0].batch_size == 1 else minibatch).OPERATION
 
 
 def _automatic_device(data: torch.device | None, work: Sequence[cost.Work]) -> torch.device:

@@ -13,6 +13,7 @@ from aebgpu.kernels.triton.visits import COUNT, FIELDS, row_at
 
 _ROWS = tl.constexpr(32)  # in a tile
 _FEW_OUTPUTS = 4
+_SLICED = "table", "all_out"
 _SCRATCH_FLOATS = 2**25  # for the padded weights of some networks, and as many again for the records
 
 
@@ -47,7 +48,7 @@ def _one_output(
     return mean, var
 
 
-@triton.jit(do_not_specialize=["rows", "to_variances"])
+@triton.jit(do_not_specialize=["rows", "to_variances"], do_not_specialize_on_alignment=_SLICED)
 def _predict_in_registers(
     layout: tl.tensor, table: tl.tensor, all_weights: tl.tensor, all_out: tl.tensor, rows: tl.int64,
     to_variances: tl.int64, TILE: tl.constexpr,
@@ -83,7 +84,7 @@ def _forward(
     tl.debug_barrier()
 
 
-@triton.jit(do_not_specialize=["rows", "to_variances", "jobs"])
+@triton.jit(do_not_specialize=["rows", "to_variances", "jobs"], do_not_specialize_on_alignment=_SLICED)
 def _predict_through_records(
     layout: tl.tensor, table: tl.tensor, all_weights: tl.tensor, all_out: tl.tensor, rows: tl.int64,
     to_variances: tl.int64, all_records: tl.tensor, jobs: tl.int64, TILE: tl.constexpr,

@@ -71,10 +71,10 @@ def forked_process(_machine, monkeypatch):
 
 def wrong_numbers(_machine, monkeypatch):
     def launch(kernel, *arguments, real=runtime.launch, **options):
-        real(kernel._replace(definitions=kernel.definitions + "\n#define rsqrtf sqrtf\n"), *arguments, **options)
+        real(kernel._replace(definitions=kernel.definitions + "\n#define rsqrt sqrt\n"), *arguments, **options)
 
     monkeypatch.setattr(runtime, "launch", launch)
-    return r"kernel for sweep gives wrong numbers on cuda:0 .* `aebgpu info`"
+    return r"kernel for minibatch gives wrong numbers on cuda:0 .* `aebgpu info`"
 
 
 FAULTS = [cupy_13, no_cupy, no_c_compiler, unsupported_card, rocm, forked_process, wrong_numbers]
@@ -135,6 +135,13 @@ def test_each_kernel_is_checked_once_a_device_and_only_if_it_is_needed(machine):
     assert machine.launches == first
     devices.resolve_device("cuda:0", work=prediction)
     assert machine.launches == first + first
+
+
+@pytest.mark.parametrize(("batch_size", "checked"), [(None, "minibatch"), (1, "sweep")])
+def test_a_fit_checks_only_its_own_way_of_learning(machine, batch_size, checked):
+    devices.resolve_device("cuda", work=[cost.Work(Shape((3, 4, 1), GAUSSIAN), 1, 1, 1, batch_size)])
+    assert {name for name, *_ in selfcheck._verdicts} & {"minibatch", "sweep"} == {checked}
+    assert machine.launches["capture"] == (2 if checked == "minibatch" else 0)
 
 
 def test_a_full_gpu_is_not_taken_for_a_broken_one(machine):

@@ -100,7 +100,7 @@ def test_one_row_of_a_long_stream_takes_nearly_the_step_of_the_sweep():
     for stack in (batched, swept, start):
         stack.var.div_(1000)
     one = np.ones(1, np.int64)
-    minibatch.minibatch(batched, visits, 0, schedule.batches([schedule.Pass(np.arange(2), one, 1000, 1000)], [1]))
+    minibatch.minibatch(batched, visits, 0, schedule.batches([schedule.Pass(np.arange(2), one, 1000, 1000)], [1], 256))
     sweep.sweep(swept, visits, 0, torch.tensor([1]), torch.zeros(1, dtype=torch.int64))
     assert (batched.mean - swept.mean).norm() < 0.02 * (swept.mean - start.mean).norm()
 

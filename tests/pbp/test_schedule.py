@@ -45,7 +45,7 @@ def test_a_default_fit_on_a_gpu_takes_at_most_4000_steps(rows):
 def test_each_rank_takes_all_its_rows_in_the_same_steps(shares):
     total = sum(shares)
     whole = Pass(Schedule.of(SHAPE, None, 10, "cpu").bounds(100, total), np.array([total]), 100, total)
-    own = [batches([whole], [share]) for share in shares]
+    own = [batches([whole], [share], 256) for share in shares]
     assert [each.bounds[0, -1].item() for each in own] == shares
     assert np.abs(sum(each.bounds[0].numpy() for each in own) - whole.bounds).max() < len(shares)
     assert all(each.memory.equal(own[0].memory) for each in own)
@@ -56,6 +56,11 @@ def test_the_choice_of_device_counts_the_steps_that_a_fit_takes(problem, options
     model = PBPRegressor(3, n_epochs=9, n_estimators=1, batch_size=4096, validation_fraction=0, head=False)
     model.set_params(device="cpu", **options).fit(*problem(3000))
     assert sum(steps(model)) == planned_steps(model, 3000)
+
+
+def test_the_probe_of_very_wide_rows_is_no_larger_than_a_batch():
+    schedule = Schedule.of(Shape((10**6, 8, 1), GAUSSIAN), None, 10, "cuda")
+    assert schedule.probe == schedule.largest == 16
 
 
 def test_a_cpu_sweeps_few_rows_and_batches_many(problem):

@@ -91,10 +91,10 @@ def batch_sums(layer: network.Layer, deltas: tuple[Tensor, Tensor], repeats: Ten
 
 
 def _trial(device: torch.device, dtype: torch.dtype) -> list[Tensor]:
-    """The first step is launched, and the second replayed from a graph."""
+    """The first pass is launched, and the second replayed from graphs."""
     stack, visits = trials.network(trials.DEEP, 12, 1, trials.Numbers(device, dtype))
-    batches = Batches(torch.tensor([[0, 5, 12]]), torch.tensor([12]), torch.tensor([[2.0, 0.5]], dtype=torch.float32))
-    return trials.changes(stack[1:], lambda: minibatch(stack, visits, 0, batches))
+    batches = Batches(torch.tensor([[0, 9]]), torch.tensor([12]), torch.tensor([[2.0, 0.5]], dtype=torch.float32))
+    return trials.changes(stack[1:], lambda: [minibatch(stack, visits, turn, batches) for turn in range(2)])
 
 
 OPERATION = Operation("minibatch", {"triton": (torch.float32,), "numba": (torch.float32,)}, _trial)

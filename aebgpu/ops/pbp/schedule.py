@@ -24,13 +24,15 @@ class Schedule(NamedTuple):
     fineness: float
     """The rows remembered for each row of a batch."""
     largest: int
+    probe: int
 
     @classmethod
     def of(cls, shape: Shape, batch_size: int | None, epochs: int, device_type: str) -> "Schedule":
         """A GPU's time is its number of steps, so a fit of few epochs can afford more in each."""
         least, most = _FINENESS_RANGE
-        largest = min(batch_size or _AUTOMATIC_BATCH[device_type], MAX_BATCH, _MAX_ACTIVATIONS // sum(shape.sizes))
-        return cls(min(max(_FINENESS_TIMES_EPOCHS / epochs, least), most), max(largest, 1))
+        room = max(_MAX_ACTIVATIONS // sum(shape.sizes), 1)
+        largest = min(batch_size or _AUTOMATIC_BATCH[device_type], MAX_BATCH, room)
+        return cls(min(max(_FINENESS_TIMES_EPOCHS / epochs, least), most), largest, min(PROBE_ROWS, room))
 
     def bounds(self, remembered: int, count: int) -> np.ndarray:
         """The positions, from 0 to `count`, at which the steps start and end."""
@@ -71,7 +73,7 @@ class Pass(NamedTuple):
         return len(self.bounds) - 1
 
 
-def batches(passes: Sequence[Pass], own_counts: Sequence[int]) -> Batches:
+def batches(passes: Sequence[Pass], own_counts: Sequence[int], probe: int) -> Batches:
     """For the members of several fits. This rank has `own_counts` of their rows, and takes that share of every step.
 
     A stream's few new rows say little about the correlations among all that it remembers. The rows that its probe
@@ -81,8 +83,8 @@ def batches(passes: Sequence[Pass], own_counts: Sequence[int]) -> Batches:
     positions = np.empty((*counts.shape, 1 + max(len(each.bounds) for each in passes)), np.int64)
     memory = np.empty((*counts.shape, 2), np.float32)
     for fit, (bounds, count, remembered, known) in enumerate(passes):
-        positions[fit] = np.r_[PROBE_ROWS, bounds, np.full(positions.shape[-1] - 1 - len(bounds), bounds[-1])]
-        memory[fit] = np.c_[remembered + count / 2, count / 2] / min(known, PROBE_ROWS)
+        positions[fit] = np.r_[probe, bounds, np.full(positions.shape[-1] - 1 - len(bounds), bounds[-1])]
+        memory[fit] = np.c_[remembered + count / 2, count / 2] / min(known, probe)
     totals = counts.reshape(-1, 1)
     own = np.minimum(positions.reshape(len(totals), -1), totals) * np.array(own_counts)[:, None] // totals.clip(min=1)
     return Batches(*(torch.from_numpy(each.copy()) for each in (own[:, 1:], own[:, 0], memory.reshape(-1, 2))))

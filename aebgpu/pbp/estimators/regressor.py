@@ -61,7 +61,8 @@ class PBPRegressor(RegressorMixin, PBPEstimator):
     heteroscedastic : bool, default=True
         Let the noise depend on the inputs.
     batch_size : int or "auto", default="auto"
-        1 for the exact sweep, a number of rows, or "auto" for batches that grow as the posterior tightens.
+        1 for the exact sweep, or the most rows in batches that grow as the posterior tightens. "auto" is 4096 on a GPU.
+        A CPU takes the sweep or batches, whichever should be quicker.
     retention : float, default=0.1
         The share of the learnt precision that is kept from one epoch to the next. 1 forgets nothing, in a stream too.
     average : bool, default=True
@@ -110,7 +111,7 @@ class PBPRegressor(RegressorMixin, PBPEstimator):
     feature_names_in_ : ndarray of shape (columns,)
         Only if `X` had names.
     history_ : list of dict
-        For each epoch: `epoch`, `noise_std`, `validation_loss` and `skipped_updates`.
+        For each epoch: `epoch`, `steps`, `noise_std`, `validation_loss` and `skipped_updates`.
     best_epoch_ : int
         The epoch with the lowest held-out loss.
     annotations_ : dict

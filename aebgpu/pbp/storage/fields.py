@@ -62,7 +62,7 @@ def of_model(model: Model) -> Fields:
         "encoding": _named(model.scaling.encoding, _ENCODING),
         "scaling": _named(model.scaling, _SCALING),
         "seen": _named(model.scaling.seen, _MOMENTS),
-        "views": [
+        "views": [  # version 2 has a coupling, which nothing reads any more
             {"sizes": view.shape.sizes, "share": share, "coupling": 1.0} | _named(view, _VIEW)
             for view, share in zip(ensemble.views, ensemble.shares, strict=True)
         ],

@@ -142,7 +142,7 @@ class Cohort:
         if swept.any():
             sweep(stack, self._visits, turn, torch.from_numpy(swept.ravel()), state.skipped[epoch])
         if (swept < totals).any():
-            batches = schedule.batches(passes, [rows.count for rows in self._visits.rows])
+            batches = schedule.batches(passes, [rows.count for rows in self._visits.rows], self._schedule.probe)
             minibatch(stack, self._visits, turn, batches, self._ranks.combine)
         state.steps.numpy()[epoch] += swept.max(1) + [each.steps for each in passes]
         state.absorbed.numpy()[:] += totals.max(1)
