@@ -106,6 +106,7 @@ def test_a_graph_that_saved_the_old_weights_notices_the_kernels_write():
 
 
 @pytest.mark.parametrize("shape", [(9, 3, 4, 2), (2, 1, 1, 1, True)])
+@pytest.mark.exhaustive
 def test_the_triton_kernels_compile(use_backend, shape):
     training = Training(*problem(*shape), use_backend("triton"))
     training.loss().backward()

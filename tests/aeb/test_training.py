@@ -194,6 +194,7 @@ def train_rank(rank, folder):
     torch.distributed.destroy_process_group()
 
 
+@pytest.mark.exhaustive
 def test_distributed_ranks_stay_identical(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     torch.multiprocessing.spawn(train_rank, (tmp_path,), nprocs=2)

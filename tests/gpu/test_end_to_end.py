@@ -31,6 +31,7 @@ def test_a_regression_agrees_with_the_cpu(gpu, options):
 
 
 @ROUTES
+@pytest.mark.exhaustive
 def test_a_classification_agrees_with_the_cpu(gpu, options):
     x, y = load_wine(return_X_y=True)
     models = on_both(PBPClassifier, gpu, x[::2], y[::2], **options)

@@ -12,6 +12,7 @@ from aebgpu import PBPClassifier, PBPRegressor, fit_many, load
 from aebgpu.pbp.inputs import arrays
 from aebgpu.pbp.training import cohort, feed, loop
 from aebgpu.pbp.training.ranks import Ranks
+from tests.marks import exhaustive
 
 QUICK = {"n_epochs": 2, "n_estimators": 2, "batch_size": 4096, "random_state": 0}  # as a GPU's "auto" is
 TINY = QUICK | {"hidden_layer_sizes": 3, "head": False}
@@ -32,7 +33,7 @@ def assert_close(results, expected):
         np.testing.assert_allclose(torch.as_tensor(ours).cpu(), theirs, rtol=1e-3, atol=1e-4)
 
 
-@pytest.mark.parametrize("kind", ["counts", "shares", "paper", "two classes", "three classes"])
+@pytest.mark.parametrize("kind", ["counts", "paper", "three classes", *exhaustive("shares", "two classes")])
 def test_every_call_on_a_frame_stays_on_its_gpu_and_agrees_with_the_cpu(pretend_gpu, table, tmp_path, kind):
     X, y = table(120)
     make, y, options = {

@@ -71,7 +71,7 @@ def forked_process(_machine, monkeypatch):
 
 def wrong_numbers(_machine, monkeypatch):
     def launch(kernel, *arguments, real=runtime.launch, **options):
-        real(kernel._replace(definitions=kernel.definitions + "\n#define rsqrt sqrt\n"), *arguments, **options)
+        real(kernel._replace(definitions=kernel.definitions + "\n#define fmin fmax\n"), *arguments, **options)
 
     monkeypatch.setattr(runtime, "launch", launch)
     return r"kernel for minibatch gives wrong numbers on cuda:0 .* `aebgpu info`"

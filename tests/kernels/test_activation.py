@@ -103,6 +103,7 @@ def test_nan_is_passed_on(use_backend, backend, layer):
     assert layer(nn.Gaussian(mean, var)).mean.isnan().all()
 
 
+@pytest.mark.exhaustive
 def test_triton_compiles_without_spills(use_backend):
     x = gaussian(64, dtype=torch.float32, device=use_backend("triton"))
     layers = [nn.ReLU(), *(layer for layer, _ in ACTIVATIONS.values())]

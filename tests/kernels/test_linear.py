@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from aebgpu import nn
 from aebgpu.kernels.cpu import team
 from bench.accuracy.moments import ACTIVATIONS
+from tests.marks import exhaustive
 from tests.nn.checks import assert_as_accurate, gaussian, relative_error, scrambled, seeded  # noqa: F401
 from tests.tritonaot import SHARED_MEMORY_LIMITS, compile_launches
 
@@ -137,7 +138,7 @@ def test_a_nan_stays_in_its_row(use_backend):
     assert nn.LinearReLU(4, 2).to(x.device)(x).mean.isnan().all(1).tolist() == [False, True, False]
 
 
-@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize("capability", [90, *exhaustive(80)])
 def test_compiles_and_fits(use_backend, monkeypatch, capability):
     device = use_backend("triton")
     monkeypatch.setattr(tiles, "card", lambda _device: tiles.Card(132, SHARED_MEMORY_LIMITS[capability]))
@@ -157,6 +158,7 @@ def test_compiles_and_fits(use_backend, monkeypatch, capability):
 
 
 @pytest.mark.usefixtures("tf32")
+@pytest.mark.exhaustive
 def test_a_smooth_activation_compiles_into_the_large_tiles(use_backend, monkeypatch):
     device = use_backend("triton")
     monkeypatch.setattr(tiles, "card", lambda _device: H100)

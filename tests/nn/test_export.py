@@ -3,6 +3,7 @@ import torch
 from torch.testing import assert_close
 
 from aebgpu import nn, optim
+from tests.marks import exhaustive
 from tests.nn.checks import scrambled, seeded  # noqa: F401
 
 
@@ -17,7 +18,7 @@ def images():
     return layers, lambda rows: torch.randn(rows, 1, 5, 5)
 
 
-@pytest.mark.parametrize("make", [words, images])
+@pytest.mark.parametrize("make", [words, *exhaustive(images)])
 def test_exports_as_ordinary_operators_for_any_number_of_rows(make, tmp_path):
     layers, inputs = make()
     net = scrambled(torch.nn.Sequential(*layers)).eval()

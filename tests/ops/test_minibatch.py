@@ -5,6 +5,7 @@ from hypothesis import given
 
 from aebgpu.kernels.stack import GAUSSIAN, SOFTMAX, Batches, Shape
 from aebgpu.ops.pbp import kronecker, minibatch, network, schedule, sweep
+from tests.marks import exhaustive
 from tests.networks import ODD_SHAPES, assert_same_state, batches, check_predictions, name, problem, shapes
 
 BACKENDS = ["numba", "triton"]
@@ -26,7 +27,7 @@ def test_odd_shapes(use_backend, poisoned_memory, backend, shape):
     check_against_definition(shape, use_backend(backend))
 
 
-@pytest.mark.parametrize("classes", [100, 1000])
+@pytest.mark.parametrize("classes", [100, *exhaustive(1000)])
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_many_classes(use_backend, poisoned_memory, backend, classes):
     shape = Shape((5, 15, classes), SOFTMAX)

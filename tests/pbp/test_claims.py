@@ -6,9 +6,10 @@ from scipy.special import expit
 from sklearn.datasets import load_breast_cancer, load_diabetes
 
 from aebgpu import PBPClassifier, PBPRegressor
+from tests.marks import exhaustive
 
 
-@pytest.fixture(params=[11, 12])
+@pytest.fixture(params=[11, *exhaustive(12)])
 def random(request):
     return np.random.default_rng(request.param)
 

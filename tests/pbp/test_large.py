@@ -131,6 +131,7 @@ def test_a_mixed_frame_is_not_copied_whole(small_chunks):
     np.testing.assert_array_equal(model.predict(X), expected)
 
 
+@pytest.mark.exhaustive
 def test_two_ranks_match_one_process(problem, scores, table, tmp_path):
     frame, prices = table(1000)
     frame.assign(price=prices).to_pickle(tmp_path / "table")

@@ -64,6 +64,7 @@ def test_a_thread_fits_on_through_forks_and_the_end_of_the_main_thread():
     assert subprocess.check_output([sys.executable, "-c", FIT + FORKS], text=True, env=environment).split() == ["0"] * 5
 
 
+@pytest.mark.exhaustive
 def test_a_read_only_install_and_home(tmp_path):
     """Files stand where the folders of the caches would go, since permissions do not bind root."""
     site = tmp_path / "site"

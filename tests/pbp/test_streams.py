@@ -8,6 +8,7 @@ from aebgpu import PBPRegressor
 from aebgpu.pbp.inputs.moments import Moments
 from aebgpu.pbp.training.continuing import rescaled
 from aebgpu.pbp.training.settings import Settings
+from tests.marks import exhaustive
 
 BOTH = pytest.mark.parametrize("make", [PBPRegressor, PBPRegressor.paper], ids=["default", "paper"])
 
@@ -20,6 +21,7 @@ def stream(model, X, y, first):
 
 
 @BOTH
+@pytest.mark.exhaustive
 def test_a_stream_outgrows_its_first_rows(make, problem, scores):
     expected = scores(stream(make(random_state=0), *problem(1200), 200))
     for first, spread in [(5, 1), (1, 1), (5, 1e-4), (5, 0)]:
@@ -73,7 +75,7 @@ def test_warm_start_goes_on(make, problem, scores):
     assert scores(model)[1] > first[1] + 0.1
 
 
-@pytest.mark.parametrize("how", ["warm_start", "partial_fit"])
+@pytest.mark.parametrize("how", ["partial_fit", *exhaustive("warm_start")])
 def test_active_learning_from_five_rows(problem, scores, how):
     X, y = problem(1000)
     chosen = list(range(5))

@@ -94,6 +94,7 @@ def test_ctrl_c_stops_a_kernel_part_of_the_way(operation):
     assert out[0, 0, -1].isnan().all()
 
 
+@pytest.mark.exhaustive
 def test_a_thread_works_on_through_forks_and_the_end_of_the_main_thread(tmp_path, monkeypatch):
     monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
     monkeypatch.setenv("OMP_NUM_THREADS", "1")

@@ -10,6 +10,7 @@ from aebgpu.ops.linalg import eigh
 from bench.speed.eigh import SPECTRA, errors, with_spectrum
 from tests import densekron
 from tests.emulation import cards, nvrtc
+from tests.marks import exhaustive
 
 
 @pytest.fixture
@@ -25,7 +26,7 @@ def symmetric(*shape, dtype=torch.float64):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-@pytest.mark.parametrize("n", [1, 2, 13, 31, 50, 67, 128])
+@pytest.mark.parametrize("n", [1, 2, 13, 31, 50, *exhaustive(67, 128)])
 def test_as_accurate_as_the_library_within_ten_times(device, n, dtype):
     for name in SPECTRA:
         a = with_spectrum(name, n).to(device, dtype)
