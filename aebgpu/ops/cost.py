@@ -23,6 +23,8 @@ CPU_ROW = 0.12e-6
 """For one network to learn from a row, whatever its size."""
 CPU_SWEEP_WEIGHT = 0.063e-9
 """The same, for each of its weights, in the exact sweep."""
+CPU_SWEEP_SCAN = 0.3
+"""Going over the first layer's inputs, zero or not, as a share of learning from them all."""
 CPU_SWEEP_ROOM = 100_000
 """The weights that a core's cache holds. The sweep takes half as long again over the others."""
 CPU_BATCH_WEIGHT = 0.053e-9
@@ -31,6 +33,7 @@ CPU_STEP_WEIGHT = 1.8e-9
 """For each weight in each minibatch step, however few its rows."""
 CPU_PROBE = 130e-6
 CPU_PROBE_WEIGHT = 32e-9
+CLEAR_GAIN = 1.15
 
 GPU_START = 0.2
 """A tenth of what a process pays to start the GPU and load the compiled kernels. A smaller gain is not worth it."""
@@ -118,7 +121,7 @@ def cpu_seconds(work: Sequence[Work], cores: int) -> float:
 
 def sweep_seconds(shape: Shape, rows: int, density: float = 1.0) -> float:
     """For one network on a core. It skips all but that `density` of the inputs, since the rest are zero."""
-    size = _weighted_size(shape, density)
+    size = _weighted_size(shape, CPU_SWEEP_SCAN + density)
     return rows * (CPU_ROW + CPU_SWEEP_WEIGHT * (size + max(size - CPU_SWEEP_ROOM, 0) / 2))
 
 
@@ -128,6 +131,11 @@ def batches_seconds(shape: Shape, rows: int, steps: int, passes: int = 1) -> flo
     return (
         probes + steps * CPU_STEP_WEIGHT * shape.weights + rows * (CPU_ROW + CPU_BATCH_WEIGHT * _weighted_size(shape))
     )
+
+
+def cpu_prefers_sweep(shape: Shape, rows: int, steps: int, density: float) -> bool:
+    """For one pass. Batches must be clearly quicker, since on many rows the sweep is a little more accurate."""
+    return sweep_seconds(shape, rows, density) <= CLEAR_GAIN * batches_seconds(shape, rows, steps)
 
 
 def _core_seconds(work: Work) -> float:
@@ -177,6 +185,6 @@ def gpu_load(work: Work, multiprocessors: int) -> Load:
     return Load(work.epochs * work.rows * row * waves, share=work.networks / (waves * multiprocessors))
 
 
-def _weighted_size(shape: Shape, density: float = 1.0) -> float:
+def _weighted_size(shape: Shape, first_weight: float = 1.0) -> float:
     first, *later = shape.layer_weights
-    return density * first + LATER_WEIGHT * sum(later)
+    return first_weight * first + LATER_WEIGHT * sum(later)

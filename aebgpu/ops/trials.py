@@ -43,7 +43,7 @@ def network(shape: Shape, rows: int, seed: int, numbers: Numbers) -> tuple[Stack
     return stack, Visits([Rows(x, numbers.normal(rows, shape.targets), None, 0, rows, seed)])
 
 
-def changes(state: tuple[Tensor, ...], update: Callable[[], object]) -> list[Tensor]:
+def changes(state: tuple[Tensor, ...], update: Callable[[], None]) -> list[Tensor]:
     before = [tensor.clone() for tensor in state]
     update()
     return [after - start for after, start in zip(state, before, strict=True)]

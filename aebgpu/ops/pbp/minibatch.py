@@ -94,7 +94,12 @@ def _trial(device: torch.device, dtype: torch.dtype) -> list[Tensor]:
     """The first pass is launched, and the second replayed from graphs."""
     stack, visits = trials.network(trials.DEEP, 12, 1, trials.Numbers(device, dtype))
     batches = Batches(torch.tensor([[0, 9]]), torch.tensor([12]), torch.tensor([[2.0, 0.5]], dtype=torch.float32))
-    return trials.changes(stack[1:], lambda: [minibatch(stack, visits, turn, batches) for turn in range(2)])
+
+    def passes() -> None:
+        for turn in range(2):
+            minibatch(stack, visits, turn, batches)
+
+    return trials.changes(stack[1:], passes)
 
 
 OPERATION = Operation("minibatch", {"triton": (torch.float32,), "numba": (torch.float32,)}, _trial)

@@ -189,8 +189,8 @@ class Cohort:
         batched = schedule.Pass(self._schedule.bounds(remembered, rows), counts, remembered, known)
         if not self._may_sweep:
             return batched
-        swept_seconds = cost.sweep_seconds(shape, rows, chunk.encoded.density(shape.sizes[0]))
-        return empty if swept_seconds <= cost.batches_seconds(shape, rows, batched.steps) else batched
+        density = chunk.encoded.density(shape.sizes[0])
+        return empty if cost.cpu_prefers_sweep(shape, rows, batched.steps, density) else batched
 
     def _start(self, epochs: int) -> State:
         def joined(name: str) -> Tensor:
