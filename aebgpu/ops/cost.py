@@ -34,6 +34,7 @@ CPU_STEP_WEIGHT = 1.8e-9
 CPU_PROBE = 130e-6
 CPU_PROBE_WEIGHT = 32e-9
 CLEAR_GAIN = 1.15
+"""How many times as quick batches must be for a CPU to take them."""
 
 GPU_START = 0.2
 """A tenth of what a process pays to start the GPU and load the compiled kernels. A smaller gain is not worth it."""
@@ -128,9 +129,8 @@ def sweep_seconds(shape: Shape, rows: int, density: float = 1.0) -> float:
 def batches_seconds(shape: Shape, rows: int, steps: int, passes: int = 1) -> float:
     """For one network on a core."""
     probes = passes * (CPU_PROBE + CPU_PROBE_WEIGHT * shape.weights)
-    return (
-        probes + steps * CPU_STEP_WEIGHT * shape.weights + rows * (CPU_ROW + CPU_BATCH_WEIGHT * _weighted_size(shape))
-    )
+    updates = steps * CPU_STEP_WEIGHT * shape.weights
+    return probes + updates + rows * (CPU_ROW + CPU_BATCH_WEIGHT * _weighted_size(shape))
 
 
 def cpu_prefers_sweep(shape: Shape, rows: int, steps: int, density: float) -> bool:

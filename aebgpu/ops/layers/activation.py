@@ -55,18 +55,16 @@ def _in_blocks(x: list[Tensor], deltas: list[Tensor], out: list[Tensor], activat
 
 
 def _forward(mean: Tensor, var: Tensor, name: str, leak: float) -> tuple[Tensor, Tensor]:
-    return apply(
-        [mean.contiguous(), var.contiguous()], [], Activation(name, leak), chosen_backend(OPERATION, mean, mean)
-    )
+    chosen = chosen_backend(OPERATION, mean, mean)
+    return apply([mean.contiguous(), var.contiguous()], [], Activation(name, leak), chosen)
 
 
 def _backward(
     mean: Tensor, var: Tensor, d_mean: Tensor, d_var: Tensor, name: str, leak: float
 ) -> tuple[Tensor, Tensor]:
     deltas = [d_mean.contiguous(), d_var.contiguous()]
-    return apply(
-        [mean.contiguous(), var.contiguous()], deltas, Activation(name, leak), chosen_backend(OPERATION, mean, mean)
-    )
+    chosen = chosen_backend(OPERATION, mean, mean)
+    return apply([mean.contiguous(), var.contiguous()], deltas, Activation(name, leak), chosen)
 
 
 def _shapes(mean: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
@@ -92,12 +90,10 @@ class _Activate(torch.autograd.Function):
 
 def _trial(device: torch.device, dtype: torch.dtype) -> list[Tensor]:
     numbers = trials.Numbers(device, dtype)
-    leaves = [
-        numbers.normal(9, 17).requires_grad_(),
-        (numbers.positive(9, 17) ** 4).requires_grad_(),
-    ]  # narrow and wide
-    outputs = activate(leaves[0], leaves[1], Activation("gelu"))
-    return [*outputs, *torch.autograd.grad(outputs, leaves, tuple(numbers.normal(2, 9, 17)))]
+    mean = numbers.normal(9, 17).requires_grad_()
+    var = (numbers.positive(9, 17) ** 4).requires_grad_()  # narrow and wide
+    outputs = activate(mean, var, Activation("gelu"))
+    return [*outputs, *torch.autograd.grad(outputs, (mean, var), tuple(numbers.normal(2, 9, 17)))]
 
 
 OPERATION = Operation("activations", {"triton": (torch.float32,), "numba": (torch.float32,)}, _trial)

@@ -43,13 +43,9 @@ def inverse_factors(probe: network.Observation, memory: Tensor, total: Total) ->
     for layer, deltas in zip(probe.layers, probe.deltas, strict=True):
         _, curvature = batch_sums(layer, deltas, probe.repeats)
         learnt = kronecker.learnt_share(layer.weight_var, total(curvature), memory)
-        of_units = total(kronecker.second_moments(deltas[0], probe.repeats))
-        of_inputs = total(kronecker.second_moments(layer.mean, probe.repeats))
-        inverses.append(
-            kronecker.Inverses(
-                kronecker.inverse_factor(of_units, learnt.mean(1)), kronecker.inverse_factor(of_inputs, learnt.mean(0))
-            )
-        )
+        of_units = kronecker.inverse_factor(total(kronecker.second_moments(deltas[0], probe.repeats)), learnt.mean(1))
+        of_inputs = kronecker.inverse_factor(total(kronecker.second_moments(layer.mean, probe.repeats)), learnt.mean(0))
+        inverses.append(kronecker.Inverses(of_units, of_inputs))
     return inverses
 
 

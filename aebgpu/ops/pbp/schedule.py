@@ -11,7 +11,7 @@ from aebgpu.kernels.stack import Batches, Shape
 
 MAX_BATCH = 16_384
 PROBE_ROWS = 256
-_AUTOMATIC_BATCH = {"cuda": 4096, "cpu": 1024}  # a larger one outgrows a core's cache
+_AUTOMATIC_BATCH = {"cuda": 4096, "cpu": 1024}  # a CPU's stays near the size of a core's cache
 _SMALLEST_BATCH = 16  # and the unit of all, since it fills a CPU's vectors
 _MAX_ACTIVATIONS = 2**24  # in one batch
 _FINENESS_TIMES_EPOCHS = 1440

@@ -193,9 +193,8 @@ class Head:
     def __call__(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
         """The mean (rows, outputs), and a factor (rows, features) of the covariance between the rows."""
         features = self.features(inputs)
-        return _steady_product(features, self.matrix[:, : self.outputs]), product(
-            features, self.matrix[:, self.outputs :]
-        )
+        mean = _steady_product(features, self.matrix[:, : self.outputs])
+        return mean, product(features, self.matrix[:, self.outputs :])
 
     def doubts(self, var: Tensor, difference: Tensor) -> tuple[Tensor, Tensor]:
         """For rows that are new to it: a variance of its own, and its signed disagreement with the views.
